@@ -1,0 +1,33 @@
+"""What a training job imports. It loads no web stack, no SQL and no numpy."""
+
+from tuner.client import Client, Decision, Request, Reward
+from tuner.errors import (
+    BadReplyError,
+    InvalidInputError,
+    KeyConflictError,
+    NotFoundError,
+    TunerError,
+    UnavailableError,
+)
+from tuner.vocabulary import Action, Algorithm, Collective, Outcome, Protocol, Status
+from tuner.workload import Workload
+
+__all__ = [
+    "Action",
+    "Algorithm",
+    "BadReplyError",
+    "Client",
+    "Collective",
+    "Decision",
+    "InvalidInputError",
+    "KeyConflictError",
+    "NotFoundError",
+    "Outcome",
+    "Protocol",
+    "Request",
+    "Reward",
+    "Status",
+    "TunerError",
+    "UnavailableError",
+    "Workload",
+]

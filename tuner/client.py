@@ -1,0 +1,228 @@
+"""The client that jobs use to reach the service."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+from urllib.parse import quote, urlencode
+
+import urllib3
+
+from tuner.errors import (
+    BadReplyError,
+    InvalidInputError,
+    KeyConflictError,
+    NotFoundError,
+    TunerError,
+    UnavailableError,
+)
+from tuner.vocabulary import MAX_BATCH, Action, Collective, Status, mask_of
+from tuner.workload import Workload
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+_REFUSALS: dict[int, type[TunerError]] = {
+    404: NotFoundError,
+    409: KeyConflictError,
+    413: InvalidInputError,
+    422: InvalidInputError,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A collective that the job is about to run, and the actions that its cluster can run it with."""
+
+    collective: str
+    size_bytes: int
+    allowed: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Decision:
+    id: str
+    action: Action
+    probability: float
+
+
+@dataclass(frozen=True)
+class Reward:
+    """What happened under a decision. Give exactly one of the fields after `id`."""
+
+    id: str
+    busbw: float | None = None
+    algbw: float | None = None
+    time_us: float | None = None
+    outcome: str | None = None
+
+
+class Client:
+    """Keep-alive connections to one service. Threads may share a client.
+
+    `timeout` limits each wait on the network, in seconds. A call that meets a network error or a 502, 503 or 504
+    is sent again up to `retries` times, which is safe for every call, and then raises `UnavailableError`.
+    The client never makes up an action: a rank that fell back alone would hang the others.
+    """
+
+    def __init__(self, url: str | None = None, *, timeout: float = 5.0, retries: int = 3) -> None:
+        self.url = (url or os.environ.get("TUNER_URL") or DEFAULT_URL).rstrip("/")
+        if not self.url.startswith(("http://", "https://")):
+            raise InvalidInputError(f"the service's URL must start with http:// or https://, not {self.url!r}")
+        retry = urllib3.Retry(
+            total=retries,
+            allowed_methods=None,
+            status_forcelist=(502, 503, 504),
+            backoff_factor=0.1,
+            backoff_jitter=0.1,
+            backoff_max=timeout,
+            raise_on_status=False,
+            respect_retry_after_header=False,
+        )
+        headers = {"Content-Type": "application/json"}
+        self._pool = urllib3.PoolManager(maxsize=16, timeout=timeout, retries=retry, headers=headers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    def decide(
+        self,
+        workload: Workload,
+        collective: str,
+        size_bytes: int,
+        *,
+        allowed: Sequence[str] | None = None,
+        key: str | None = None,
+    ) -> Decision:
+        """The action for one collective. See `decide_batch`."""
+        return self.decide_batch(workload, [Request(collective, size_bytes, allowed)], key=key)[0]
+
+    def decide_batch(
+        self, workload: Workload, requests: Sequence[Request], *, key: str | None = None
+    ) -> list[Decision]:
+        """One decision per request, in order. Calls with the same `key` get the same decisions.
+
+        Without a key the call gets a random one, so that a retry does not draw twice.
+        """
+        if not requests:
+            return []
+        masks = [mask_of(Collective(request.collective), request.allowed) for request in requests]
+
+        def read(reply: Json) -> list[Decision]:
+            decisions = [Decision(d["id"], Action(d["action"]), float(d["probability"])) for d in reply["decisions"]]
+            for decision, mask in zip(decisions, masks, strict=True):
+                if decision.action not in mask:
+                    raise ValueError(f"{decision.action} was not allowed")
+            return decisions
+
+        key = os.urandom(12).hex() if key is None else key
+        body = {"workload": vars(workload), "key": key, "requests": [vars(request) for request in requests]}
+        return self._call("POST", "/v1/decisions", body, read=read)
+
+    def reward(
+        self,
+        decision_id: str,
+        *,
+        busbw: float | None = None,
+        algbw: float | None = None,
+        time_us: float | None = None,
+        outcome: str | None = None,
+    ) -> Status:
+        """Report on one decision. See `reward_batch`."""
+        return self.reward_batch([Reward(decision_id, busbw, algbw, time_us, outcome)])[0]
+
+    def reward_batch(self, rewards: Sequence[Reward]) -> list[Status]:
+        """One status per reward, in order. After a retry, `duplicate` can mean that the first attempt arrived."""
+        if not rewards:
+            return []
+
+        def read(reply: Json) -> list[Status]:
+            return [Status(result["status"]) for result, _ in zip(reply["results"], rewards, strict=True)]
+
+        given = [{name: value for name, value in vars(reward).items() if value is not None} for reward in rewards]
+        return self._call("POST", "/v1/rewards", {"rewards": given}, read=read)
+
+    def workloads(self, name: str | None = None) -> list[Json]:
+        """A summary of every workload, or of those with this name."""
+        found: list[Json] = []
+        while True:
+            query = {"limit": MAX_BATCH, "after": found[-1]["id"] if found else ""} | ({"name": name} if name else {})
+            page = self._call("GET", f"/v1/workloads?{urlencode(query)}", read=lambda reply: list(reply["workloads"]))
+            found += page
+            if len(page) < MAX_BATCH:
+                return found
+
+    def inspect(self, workload: Workload | str) -> Json:
+        """What has been measured and learned for a workload, given itself or its id."""
+        return self._call("GET", _path(workload), read=dict)
+
+    def lookup(self, workload: Workload | str, key: str) -> list[Json]:
+        """The decisions that answered a key, with their rewards."""
+        path = f"{_path(workload)}/decisions?{urlencode({'key': key})}"
+        return self._call("GET", path, read=lambda reply: list(reply["decisions"]))
+
+    def set_policy(self, workload: Workload, name: str, **settings: object) -> None:
+        """Choose a workload's policy, creating the workload if it is new. Its measurements are kept."""
+        body = {"workload": vars(workload), "policy": {"name": name, **settings}}
+        self._call("PUT", "/v1/workloads", body, read=dict)
+
+    def reset(self, workload: Workload | str) -> None:
+        """Forget what a workload has learned. Its policy's settings, failures and answered keys stay."""
+        self._call("POST", f"{_path(workload)}/reset", read=dict)
+
+    def clear_failures(self, workload: Workload | str) -> None:
+        """Offer again the actions that were reported as `failed`."""
+        self._call("DELETE", f"{_path(workload)}/failures", read=dict)
+
+    def delete(self, workload: Workload | str) -> None:
+        self._call("DELETE", _path(workload), read=dict)
+
+    def _call(self, method: str, path: str, body: Json | None = None, *, read: Callable[[Json], T]) -> T:
+        content = None if body is None else json.dumps(body, default=_plain).encode()
+        try:
+            response = self._pool.urlopen(method, self.url + path, body=content, redirect=False)
+        except urllib3.exceptions.LocationValueError as error:
+            raise InvalidInputError(f"{self.url!r} is not a valid URL") from error
+        except urllib3.exceptions.HTTPError as error:
+            cause = getattr(error, "reason", error)
+            raise UnavailableError(f"no answer from {self.url}: {cause.__cause__ or cause}") from error
+        if response.status != 200:
+            raise self._refusal(response)
+        try:
+            return read(json.loads(response.data))
+        except (ValueError, LookupError, TypeError) as error:
+            raise BadReplyError(f"{self.url} gave a reply that breaks the API: {error!r}") from error
+
+    def _refusal(self, response: urllib3.BaseHTTPResponse) -> TunerError:
+        kind = UnavailableError if response.status >= 500 else _REFUSALS.get(response.status)
+        try:
+            return (kind or BadReplyError)(json.loads(response.data)["message"])
+        except (ValueError, LookupError, TypeError):
+            stranger = UnavailableError if kind is UnavailableError else BadReplyError
+            return stranger(f"{self.url} answered {response.status}: {response.data[:80]!r}")
+
+
+def _path(workload: Workload | str) -> str:
+    return f"/v1/workloads/{quote(workload if isinstance(workload, str) else workload.id, safe='')}"
+
+
+def _plain(value: object) -> object:
+    """JSON for what training code has at hand: numpy and torch scalars, sets and mappings."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset):
+        return list(value)
+    raise InvalidInputError(f"cannot send a {type(value).__name__} to the service")

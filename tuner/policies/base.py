@@ -1,0 +1,94 @@
+"""What every policy has in common."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema
+from pydantic_core import core_schema
+
+from tuner.context import Choice, Context
+from tuner.evidence.prior import Array
+from tuner.evidence.series import Series
+from tuner.vocabulary import Action, Collective
+
+Stored = Annotated[
+    Array,
+    GetPydanticSchema(
+        lambda *_: core_schema.no_info_plain_validator_function(
+            lambda values: np.array(values, dtype=float),
+            serialization=core_schema.plain_serializer_function_ser_schema(np.ndarray.tolist),
+        )
+    ),
+]
+"""An array that is saved as nested lists."""
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+@dataclass(kw_only=True)
+class Policy(ABC):
+    """One workload's way of choosing actions, for every collective and size.
+
+    A policy is a dataclass of plain data, with no clock or randomness of its own. Its state is a function of the
+    order of `record` and `learn` calls alone, so a snapshot and the log after it restore it exactly. Rewards may
+    come late, in any order, or never.
+    """
+
+    evidence: dict[Collective, Series] = field(default_factory=dict)
+
+    @abstractmethod
+    def probabilities(self, context: Context) -> Sequence[float]:
+        """The chance of each action in the mask being the next decision."""
+
+    @abstractmethod
+    def preferences(self, context: Context) -> Sequence[float]:
+        """How much each action in the mask is liked, on the policy's own scale."""
+
+    def leader(self, context: Context) -> Action:
+        """The action to run if there were nothing more to learn."""
+        return context.mask[int(np.argmax(self.preferences(context)))]
+
+    def decide(self, contexts: Sequence[Context], rng: np.random.Generator) -> list[Choice]:
+        """Draw and record one action per context. Each draw knows those before it, so a batch can share exploring."""
+        choices = []
+        for context, threshold in zip(contexts, rng.random(len(contexts)).tolist(), strict=True):
+            for action, probability in zip(context.mask, self.probabilities(context), strict=True):
+                if probability > 0:
+                    choice = Choice(context, action, probability)
+                    if (threshold := threshold - probability) < 0:
+                        break
+            self.record(choice)
+            choices.append(choice)
+        return choices
+
+    def record(self, choice: Choice) -> None:
+        """Note that a decision went out."""
+        self.series(choice.context.collective).record(choice)
+
+    def learn(self, choice: Choice, time_us: float | None) -> None:
+        """Take in a decision's time, or `None` if it will never have one."""
+        if time_us is not None:
+            self.series(choice.context.collective).measure(choice, time_us)
+            self.update(choice, time_us)
+
+    def update(self, choice: Choice, time_us: float) -> None:  # noqa: B027
+        """The policy's own learning rule, if it has one."""
+
+    def series(self, collective: Collective) -> Series:
+        if (series := self.evidence.get(collective)) is None:
+            series = self.evidence[collective] = Series()
+        return series
+
+
+def softmax(preferences: Sequence[float]) -> list[float]:
+    """For one short list, where numpy's overhead would be most of a decision's cost."""
+    top = max(preferences)
+    weights = [math.exp(preference - top) for preference in preferences]
+    total = sum(weights)
+    return [weight / total for weight in weights]
