@@ -1,0 +1,1 @@
+"""The HTTP service, its storage and the command line."""

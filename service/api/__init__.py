@@ -1,0 +1,1 @@
+"""HTTP. Routes only translate between it and the core."""

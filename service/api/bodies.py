@@ -1,0 +1,116 @@
+"""What callers send. Types are strict and unknown fields are refused, so that a typo cannot pass for a default."""
+
+from functools import lru_cache
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, model_validator
+
+from service.core.tuning import Question, Report
+from tuner.context import Context
+from tuner.policies import PolicySettings
+from tuner.vocabulary import MAX_BATCH, MAX_SIZE_BYTES, Action, Collective, Outcome, mask_of
+from tuner.workload import Workload
+
+_PRINTABLE = r"^[^\x00-\x1f\x7f-\x9f]*$"
+
+
+def _read_as(kind: type[Collective | Action]) -> AfterValidator:
+    """Names are taken as text first, so that a wrong one gets the vocabulary's own message."""
+    read = lru_cache(maxsize=256)(kind)
+    return AfterValidator(lambda name: read(name))
+
+
+def _not_tiny(value: float) -> float:
+    if value < 1e-15:
+        raise ValueError("Input should be at least 1e-15")
+    return value
+
+
+Name = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=_PRINTABLE)]
+Text = Annotated[str, StringConstraints(max_length=1024, pattern=_PRINTABLE)]
+Count = Annotated[int, Field(strict=True, ge=1, le=2**24)]
+Measurement = Annotated[float, Field(strict=True, gt=0, le=1e15, allow_inf_nan=False), AfterValidator(_not_tiny)]
+CollectiveName = Annotated[str, StringConstraints(max_length=64), _read_as(Collective)]
+ActionName = Annotated[str, StringConstraints(max_length=64), _read_as(Action)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class WorkloadBody(Body):
+    """A difference in any field means a separate policy. A workload is created by its first request."""
+
+    name: Name = Field(examples=["llama-70b"])
+    nodes: Count = Field(examples=[2])
+    ranks: Count = Field(examples=[16])
+    fingerprint: Annotated[dict[Name, Text], Field(max_length=64)] | None = Field(None, examples=[{"gpu": "H100"}])
+    """Whatever else changes the timings: the GPU, NCCL's version, the fabric."""
+
+    @model_validator(mode="after")
+    def _has_a_rank_per_node(self) -> Self:
+        if self.ranks < self.nodes:
+            raise ValueError(f"ranks ({self.ranks}) must be at least nodes ({self.nodes})")
+        return self
+
+    def workload(self) -> Workload:
+        return Workload(self.name, self.nodes, self.ranks, self.fingerprint or {})
+
+
+class RequestBody(Body):
+    collective: CollectiveName = Field(examples=["allreduce"])
+    """allreduce, allgather, reducescatter, broadcast or reduce, in any of NCCL's spellings."""
+    size_bytes: int = Field(strict=True, ge=1, le=MAX_SIZE_BYTES, examples=[26214400])
+    """The size that nccl-tests prints: for allgather and reducescatter, the total over ranks."""
+    allowed: Annotated[list[ActionName], Field(max_length=64)] | None = Field(
+        None, examples=[["default", "ring/simple", "tree/ll128"]]
+    )
+    """The `algorithm/protocol` pairs that this cluster can run; `default` is always allowed.
+    Left out, it means Ring (and for allreduce, Tree) with LL or Simple, which are safe everywhere."""
+
+    def context(self) -> Context:
+        collective = Collective(self.collective)
+        return Context(collective, self.size_bytes, mask_of(collective, self.allowed))
+
+
+class DecisionsBody(Body):
+    workload: WorkloadBody
+    key: Name | None = Field(None, examples=["job-812/epoch-3"])
+    """Calls with one workload, key and requests get one answer. Name the launch attempt and the epoch."""
+    requests: list[RequestBody] = Field(min_length=1, max_length=MAX_BATCH)
+
+    def question(self) -> Question:
+        return Question(self.workload.workload(), self.key, [request.context() for request in self.requests])
+
+
+class RewardBody(Body):
+    """A decision's id, and exactly one of the other fields."""
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"id": "<a decision's id>", "busbw": 182.4}]})
+
+    id: str = Field(max_length=256)
+    busbw: Measurement | None = None
+    """Bus bandwidth in GB/s, as nccl-tests prints it."""
+    algbw: Measurement | None = None
+    """Size ÷ time, in GB/s."""
+    time_us: Measurement | None = None
+    outcome: Outcome | None = None
+    """`not_applied` teaches nothing. `failed` withholds the action from this workload and collective."""
+
+    @model_validator(mode="after")
+    def _says_one_thing(self) -> Self:
+        if (self.busbw, self.algbw, self.time_us, self.outcome).count(None) != 3:
+            raise ValueError("give exactly one of busbw, algbw, time_us and outcome")
+        return self
+
+    def report(self) -> Report:
+        return Report(self.id, self.busbw, self.algbw, self.time_us, self.outcome)
+
+
+class RewardsBody(Body):
+    rewards: list[RewardBody] = Field(min_length=1, max_length=MAX_BATCH)
+
+
+class PolicyBody(Body):
+    workload: WorkloadBody
+    policy: PolicySettings

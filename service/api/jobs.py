@@ -1,0 +1,47 @@
+"""The routes that training jobs call."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+from pydantic_core import to_json
+
+from service.api import replies
+from service.api.bodies import DecisionsBody, RewardsBody
+from service.api.errors import JsonRoute, documented
+from service.api.metrics import Metrics
+from service.core import tuning
+from service.core.writer import Writer
+from service.records import LoggedDecision
+
+
+def routes(writer: Writer, metrics: Metrics) -> APIRouter:
+    router = APIRouter(prefix="/v1", tags=["jobs"], route_class=JsonRoute)
+
+    @router.post("/decisions", response_model=replies.Decisions, responses=documented(409, 413, 422, 503))
+    async def decide(body: DecisionsBody) -> Response:
+        """Choose an action for each request. The answer is on disk before it is sent.
+
+        Every rank must run the same action, or the job hangs. Let rank 0 ask and broadcast the answer,
+        or let every rank ask with the same `key`.
+        """
+        logged: list[LoggedDecision] = await writer.submit(tuning.decide, body.question())
+        metrics.decisions.inc(len(logged))
+        return _json(
+            decisions=[{"id": str(i), "action": c.action.value, "probability": c.probability} for i, _, c in logged]
+        )
+
+    @router.post("/rewards", response_model=replies.Results, responses=documented(413, 422, 503))
+    async def reward(body: RewardsBody) -> Response:
+        """Report what was measured under earlier decisions, in any order. A decision's first reward is the one
+        that counts, so a retry is safe."""
+        reports = [reward.report() for reward in body.rewards]
+        statuses = await writer.submit(tuning.reward, reports)
+        metrics.count_rewards(statuses)
+        return _json(results=[{"id": r.id, "status": s.value} for r, s in zip(reports, statuses, strict=True)])
+
+    return router
+
+
+def _json(**content: Any) -> Response:
+    """Skips the response model, which would validate up to 1,024 items that the core has just made."""
+    return Response(to_json(content), media_type="application/json")

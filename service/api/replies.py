@@ -1,0 +1,127 @@
+"""What the service answers."""
+
+from datetime import UTC, datetime
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict
+
+from service.core.inspection import Findings, SizeView
+from service.records import Entry, Stamp, WorkloadRecord
+from tuner.evidence.appraisal import Gain
+from tuner.policies import PolicySettings
+from tuner.vocabulary import Action, Collective, Outcome, Status
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Decision(Reply):
+    id: str
+    action: Action
+    probability: float
+    """The chance with which this action was drawn."""
+
+
+class Decisions(Reply):
+    decisions: list[Decision]
+    """In the order of the requests."""
+
+
+class Result(Reply):
+    id: str
+    status: Status
+    """`expired` means that the decision is over 14 days old, or was made before a reset."""
+
+
+class Results(Reply):
+    results: list[Result]
+
+
+class Summary(Reply):
+    id: str
+    name: str
+    nodes: int
+    ranks: int
+    fingerprint: dict[str, str]
+    policy: PolicySettings
+    failed: dict[Collective, list[Action]]
+    """Actions that are withheld until the failures are cleared."""
+    decisions: int
+    rewards: int
+    since: datetime
+    """When the workload was created or last reset. The counts start here."""
+    updated: datetime
+
+    @classmethod
+    def of(cls, record: WorkloadRecord, findings: Findings | None = None) -> Self:
+        return cls(
+            id=record.id,
+            **vars(record.workload),
+            policy=record.settings,
+            failed=record.failed,
+            decisions=record.decisions,
+            rewards=record.rewards,
+            since=_time(record.since),
+            updated=_time(record.version),
+            **(vars(findings) if findings else {}),
+        )
+
+
+class Summaries(Reply):
+    workloads: list[Summary]
+
+
+class Detail(Summary):
+    gain: Gain | None
+    """`default`'s time ÷ the leaders' time − 1, with a 95% interval. Sizes count by their time and their requests."""
+    exploring_cost: float | None
+    """The mean, over all measured runs so far, of time ÷ the best measured action's time − 1."""
+    changes: int
+    """How many times the cluster's timings were seen to shift."""
+    sizes: list[SizeView]
+
+
+class LoggedDecision(Decision):
+    time: datetime
+    collective: Collective
+    size_bytes: int
+    allowed: list[Action]
+    time_us: float | None
+    """The reward, however it was given."""
+    outcome: Outcome | None
+
+    @classmethod
+    def of(cls, entry: Entry) -> Self:
+        (id_, _, (context, action, probability)), reward = entry
+        return cls(
+            id=str(id_),
+            action=action,
+            probability=probability,
+            time=_time(id_.stamp),
+            collective=context.collective,
+            size_bytes=context.size_bytes,
+            allowed=list(context.mask),
+            time_us=reward.time_us if reward else None,
+            outcome=reward.outcome if reward else None,
+        )
+
+
+class Log(Reply):
+    decisions: list[LoggedDecision]
+
+
+class Problem(Reply):
+    loc: list[str | int]
+    msg: str
+
+
+class Error(Reply):
+    message: str
+    """One line that names the cause."""
+    detail: list[Problem] = []
+    """For a 422, each field that was refused."""
+
+
+def _time(stamp: Stamp) -> datetime:
+    return datetime.fromtimestamp(stamp / 1e6, UTC)

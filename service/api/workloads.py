@@ -1,0 +1,75 @@
+"""The routes for looking at workloads and managing them."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from service.api.bodies import Name, PolicyBody, Text
+from service.api.errors import JsonRoute, documented
+from service.api.replies import Detail, Log, LoggedDecision, Summaries, Summary
+from service.core import operations
+from service.core.inspection import inspect
+from service.core.session import existing, load
+from service.core.writer import Writer
+from tuner.errors import NotFoundError
+from tuner.vocabulary import MAX_BATCH
+
+Limit = Annotated[int, Query(ge=1, le=MAX_BATCH)]
+
+
+def routes(writer: Writer) -> APIRouter:
+    router = APIRouter(prefix="/v1", tags=["workloads"], route_class=JsonRoute, responses=documented(422, 503))
+    database, missing = writer.database, documented(404)
+
+    @router.get("/workloads")
+    def list_workloads(name: Name | None = None, after: Text = "", limit: Limit = 100) -> Summaries:
+        """Workloads in the order of their ids. For the next page, pass the last id as `after`."""
+        with database.read() as store:
+            return Summaries(workloads=[Summary.of(record) for record in store.workloads(name, after, limit)])
+
+    @router.put("/workloads", responses=documented(413))
+    async def set_policy(body: PolicyBody) -> Summary:
+        """Choose a workload's policy and its settings, creating the workload if it is new.
+
+        Measurements are kept, and the default policy makes use of them. Repeating the call changes nothing.
+        """
+        return Summary.of(
+            await writer.operate(lambda s: operations.set_policy(s, body.workload.workload(), body.policy))
+        )
+
+    @router.get("/workloads/{workload_id}", responses=missing)
+    def inspect_workload(workload_id: Name) -> Detail:
+        """The gain over `default`, and for each size and action its preference, probability, counts and bandwidth."""
+        with database.read() as store:
+            live = load(store, existing(store, workload_id))
+        return Detail.of(live.record, inspect(live))
+
+    @router.get("/workloads/{workload_id}/decisions", responses=missing)
+    def look_up_decisions(workload_id: Name, key: Name | None = None, limit: Limit = 100) -> Log:
+        """The decisions that answered `key`, in request order; without a key, the latest `limit`, newest first."""
+        with database.read() as store:
+            existing(store, workload_id)
+            if key is None:
+                entries = store.latest(workload_id, limit)
+            elif answers := store.answers([(workload_id, key)]):
+                entries = store.entries_of(answers[0])
+            else:
+                raise NotFoundError(f"key: {key!r} has not been answered for this workload")
+        return Log(decisions=[LoggedDecision.of(entry) for entry in entries])
+
+    @router.post("/workloads/{workload_id}/reset", responses=missing)
+    async def reset_workload(workload_id: Name) -> Summary:
+        """Forget what was learned. The policy's settings, the failures, the log and the answered keys stay."""
+        return Summary.of(await writer.operate(lambda session: operations.reset(session, workload_id)))
+
+    @router.delete("/workloads/{workload_id}/failures", responses=missing)
+    async def clear_failures(workload_id: Name) -> Summary:
+        """Offer again the actions that were reported as `failed`."""
+        return Summary.of(await writer.operate(lambda session: operations.clear_failures(session, workload_id)))
+
+    @router.delete("/workloads/{workload_id}", responses=missing)
+    async def delete_workload(workload_id: Name) -> Summary:
+        """Remove a workload with its settings, failures and log. Keys keep their answers, so that ranks agree."""
+        return Summary.of(await writer.operate(lambda session: operations.delete(session, workload_id)))
+
+    return router

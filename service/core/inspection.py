@@ -1,0 +1,96 @@
+"""What a workload has measured and learned, in terms fit to show."""
+
+import math
+from dataclasses import dataclass
+
+from service.core.session import Live
+from tuner.bandwidth import algbw_from_time, bus_factor
+from tuner.context import Context
+from tuner.evidence.appraisal import Appraisal, Gain, gain
+from tuner.vocabulary import ACTIONS, Action, Collective
+
+
+@dataclass
+class ActionView:
+    """One action at one size. The measurements are recent means without stalls, or null if there are none."""
+
+    action: Action
+    preference: float | None
+    """Null if the action is not allowed at present."""
+    probability: float
+    decisions: int
+    rewards: int
+    time_us: float | None
+    algbw: float | None
+    busbw: float | None
+
+
+@dataclass
+class SizeView:
+    """The sizes nearest to one power of two, under their latest `allowed`."""
+
+    collective: Collective
+    size_bytes: int
+    leader: Action
+    settled: bool
+    gain: Gain | None
+    actions: list[ActionView]
+
+
+@dataclass
+class Findings:
+    gain: Gain | None
+    exploring_cost: float | None
+    changes: int
+    sizes: list[SizeView]
+
+
+def inspect(live: Live) -> Findings:
+    sizes: list[SizeView] = []
+    shares, all_series = [], live.policy.evidence
+    for collective in (collective for collective in Collective if collective in all_series):
+        appraisal = Appraisal(all_series[collective])
+        asked = sorted(index for index, bucket in appraisal.series.buckets.items() if bucket.masks)
+        views = {index: _size(live, collective, appraisal, index) for index in asked}
+        sizes += views.values()
+        if measured := {index: view.leader for index, view in views.items() if view.gain}:
+            shares.append(appraisal.share(measured))
+    runs = sum(action.rewards for size in sizes for action in size.actions)
+    return Findings(
+        gain=gain(*shares) if shares else None,
+        exploring_cost=sum(series.time_lost() for series in all_series.values()) / runs if runs else None,
+        changes=sum(series.changes for series in all_series.values()),
+        sizes=sizes,
+    )
+
+
+def _size(live: Live, collective: Collective, appraisal: Appraisal, index: int) -> SizeView:
+    policy, bucket = live.policy, appraisal.series.buckets[index]
+    context = live.record.offered(Context(collective, round(2**index * math.exp(bucket.x)), bucket.latest_mask()))
+    preferences = dict(zip(context.mask, policy.preferences(context), strict=True))
+    probabilities = dict(zip(context.mask, policy.probabilities(context), strict=True))
+    estimates = appraisal.series.estimates(bucket, bucket.cells)
+
+    def view(action: Action) -> ActionView:
+        time_us = math.exp(estimates[action][0]) if action in estimates else None
+        algbw = time_us and algbw_from_time(context.size_bytes, time_us)
+        return ActionView(
+            action=action,
+            preference=preferences.get(action),
+            probability=probabilities.get(action, 0.0),
+            decisions=bucket.decisions.get(action, 0),
+            rewards=bucket.rewards.get(action, 0),
+            time_us=time_us,
+            algbw=algbw,
+            busbw=algbw and algbw * bus_factor(collective, live.record.workload.ranks),
+        )
+
+    leader = policy.leader(context)
+    return SizeView(
+        collective=collective,
+        size_bytes=context.size_bytes,
+        leader=leader,
+        settled=appraisal.settled(index, leader, context.mask),
+        gain=gain(appraisal.share({index: leader})) if bucket.cells else None,
+        actions=[view(action) for action in ACTIONS if action in preferences or action in bucket.decisions],
+    )

@@ -1,0 +1,124 @@
+"""Workloads in memory: loaded from the database, changed inside one transaction, and written back."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from service.records import Stamp, WorkloadRecord
+from service.storage.store import Store
+from tuner import policies
+from tuner.errors import NotFoundError
+from tuner.policies import Policy
+from tuner.workload import Workload
+
+SNAPSHOT_EVERY = 2048  # Log entries. It bounds what a load replays.
+
+
+@dataclass
+class Live:
+    record: WorkloadRecord
+    policy: Policy
+    tail: int = 0
+    """Log entries since the policy's snapshot."""
+
+
+Cache = OrderedDict[str, Live]
+
+
+def load(store: Store, record: WorkloadRecord) -> Live:
+    """The snapshot, and the log after it."""
+    version, state = store.snapshot(record.id)
+    policy = policies.load(record.settings.name, state)
+    return Live(record, policy, tail=replay(store, record.id, policy, after=version))
+
+
+def replay(store: Store, workload_id: str, policy: Policy, after: Stamp) -> int:
+    """Show a policy the log after a stamp, in order, and return the number of entries."""
+    decided, rewarded = store.tail(workload_id, after)
+    events = {decision.id.stamp: (decision.choice, None) for decision, _ in decided} | {
+        reward.stamp: (decision.choice, reward) for decision, reward in rewarded if reward
+    }
+    for _, (choice, reward) in sorted(events.items()):
+        if reward is None:
+            policy.record(choice)
+        else:
+            policy.learn(choice, reward.time_us)
+    return len(events)
+
+
+def existing(store: Store, workload_id: str) -> WorkloadRecord:
+    record = store.workload(workload_id)
+    if record is None or record.deleted:
+        raise NotFoundError(f"there is no workload with the id {workload_id[:40]!r}")
+    return record
+
+
+class Session:
+    """One write transaction. It takes workloads out of the cache, and only a commit puts them back.
+
+    So a transaction that fails leaves nothing in memory that the database does not have.
+    """
+
+    def __init__(self, store: Store, cache: Cache) -> None:
+        self.store = store
+        self.now: Stamp = time.time_ns() // 1000
+        self.taken: dict[str, Live] = {}
+        self._cache = cache
+        self._changed: dict[str, Live] = {}
+
+    def take(self, ids: Iterable[str]) -> None:
+        """Bring into `taken` those of these workloads that have a row. Another process may have changed them."""
+        for id_, version in self.store.versions(set(ids) - self.taken.keys()).items():
+            cached = self._cache.pop(id_, None)
+            if cached and cached.record.version == version:
+                self.taken[id_] = cached
+            elif record := self.store.workload(id_):
+                self.taken[id_] = load(self.store, record)
+
+    def find(self, workload_id: str) -> Live:
+        existing(self.store, workload_id)
+        self.take([workload_id])
+        return self.taken[workload_id]
+
+    def open(self, workload: Workload) -> Live:
+        """The workload, created if it is new or was deleted."""
+        id_ = workload.id
+        if id_ not in self.taken:
+            self.take([id_])
+        if (live := self.taken.get(id_)) is None:
+            record = WorkloadRecord(id_, workload, deleted=True)
+            self.store.add_workload(record)
+            live = self.taken[id_] = Live(record, policies.create(record.settings))
+        if live.record.deleted:
+            live.record.deleted, live.record.since = False, self.stamp(live)
+            self._seed(live)
+            self.snapshot(live)
+        return live
+
+    def stamp(self, live: Live, count: int = 1) -> Stamp:
+        """Mark a workload as changed, and return the first of `count` new stamps."""
+        first = max(live.record.version + 1, self.now)
+        live.record.version = first + count - 1
+        live.tail += count
+        self._changed[live.record.id] = live
+        return first
+
+    def snapshot(self, live: Live) -> None:
+        self.store.save_snapshot(live.record.id, live.record.version, policies.dump(live.policy))
+        live.tail = 0
+
+    def flush(self) -> None:
+        for live in self._changed.values():
+            if live.tail >= SNAPSHOT_EVERY:
+                self.snapshot(live)
+        self.store.update_workloads(live.record for live in self._changed.values())
+        self._changed.clear()
+
+    def _seed(self, live: Live) -> None:
+        """The same workload without a fingerprint is weak evidence for one that has one."""
+        if live.record.workload.fingerprint:
+            bare = replace(live.record.workload, fingerprint={}).id
+            self.take([bare])
+            if source := self.taken.get(bare):
+                live.policy.evidence = {c: series.as_hint() for c, series in source.policy.evidence.items()}

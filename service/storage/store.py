@@ -1,0 +1,172 @@
+"""Every query. Records go in and records come out; rows stay here."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from sqlalchemy import Connection, Table, bindparam, delete, insert, select, update
+
+from service.records import Answer, DecisionId, Entry, LoggedDecision, LoggedReward, Stamp, WorkloadRecord
+from service.storage.schema import answers, decisions, rewards, snapshots, workloads
+from tuner.context import Choice, Context
+from tuner.policies import SETTINGS
+from tuner.vocabulary import ACTIONS, Action, Collective, Mask, Outcome
+from tuner.workload import Workload
+
+# Statements on the hot path are built once: building one costs more than running it.
+_ENTRIES = (
+    select(decisions, rewards.c.stamp, rewards.c.time_us, rewards.c.outcome)
+    .outerjoin(rewards, (rewards.c.workload_id == decisions.c.workload_id) & (rewards.c.decision == decisions.c.stamp))
+    .where(decisions.c.workload_id == bindparam("workload_id"))
+)
+_ENTRIES_AT = _ENTRIES.where(decisions.c.stamp.in_(bindparam("values")))
+_ANSWERS = select(answers).where(
+    answers.c.workload_id == bindparam("workload_id"), answers.c.key.in_(bindparam("values"))
+)
+_VERSIONS = select(workloads.c.id, workloads.c.version).where(workloads.c.id.in_(bindparam("values")))
+_UPDATE_WORKLOAD = update(workloads).where(workloads.c.id == bindparam("workload_id"))
+_INSERTS = {table: insert(table) for table in (workloads, snapshots, decisions, rewards, answers)}
+_MOST_VALUES = 900  # Older SQLite takes 999 parameters in a statement.
+
+
+class Store:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def versions(self, ids: Iterable[str]) -> dict[str, Stamp]:
+        return dict(self._among(_VERSIONS, list(ids)))
+
+    def workload(self, id_: str) -> WorkloadRecord | None:
+        row = self.connection.execute(select(workloads).where(workloads.c.id == id_)).first()
+        return _record(row) if row else None
+
+    def workloads(self, name: str | None, after: str, limit: int) -> list[WorkloadRecord]:
+        query = select(workloads).where(~workloads.c.deleted, workloads.c.id > after)
+        if name is not None:
+            query = query.where(workloads.c.name == name)
+        return [_record(row) for row in self.connection.execute(query.order_by(workloads.c.id).limit(limit))]
+
+    def add_workload(self, record: WorkloadRecord) -> None:
+        self._insert(workloads, [{"id": record.id, **vars(record.workload), **_changing(record)}])
+
+    def update_workloads(self, records: Iterable[WorkloadRecord]) -> None:
+        if rows := [{"workload_id": record.id, **_changing(record)} for record in records]:
+            self.connection.execute(_UPDATE_WORKLOAD, rows)
+
+    def snapshot(self, workload_id: str) -> tuple[Stamp, str]:
+        row = self.connection.execute(select(snapshots).where(snapshots.c.workload_id == workload_id)).one()
+        return row.version, row.state
+
+    def save_snapshot(self, workload_id: str, version: Stamp, state: str) -> None:
+        self.connection.execute(delete(snapshots).where(snapshots.c.workload_id == workload_id))
+        self._insert(snapshots, [{"workload_id": workload_id, "version": version, "state": state}])
+
+    def answers(self, keys: Iterable[tuple[str, str]]) -> list[Answer]:
+        """Those of these (workload id, key) pairs that have been answered."""
+        return [Answer(*row) for row in self._by_workload(_ANSWERS, keys)]
+
+    def entries(self, ids: Iterable[tuple[str, Stamp]]) -> list[Entry]:
+        return [_entry(row) for row in self._by_workload(_ENTRIES_AT, ids)]
+
+    def entries_of(self, answer: Answer) -> list[Entry]:
+        query = _ENTRIES.where(decisions.c.stamp.between(answer.first, answer.first + answer.size - 1))
+        return self._entries(query.order_by(decisions.c.stamp), answer.workload_id)
+
+    def latest(self, workload_id: str, limit: int) -> list[Entry]:
+        return self._entries(_ENTRIES.order_by(decisions.c.stamp.desc()).limit(limit), workload_id)
+
+    def tail(self, workload_id: str, after: Stamp) -> tuple[list[Entry], list[Entry]]:
+        """The entries that were decided after this stamp, and those that were rewarded after it."""
+        decided, rewarded = (_ENTRIES.where(table.c.stamp > after) for table in (decisions, rewards))
+        return self._entries(decided, workload_id), self._entries(rewarded, workload_id)
+
+    def add_decisions(self, logged: Iterable[LoggedDecision]) -> None:
+        rows = [
+            {
+                "workload_id": workload_id,
+                "stamp": stamp,
+                "position": position,
+                "collective": collective,
+                "size_bytes": size_bytes,
+                "mask": _bits(mask),
+                "action": action,
+                "probability": probability,
+            }
+            for (workload_id, stamp), position, ((collective, size_bytes, mask), action, probability) in logged
+        ]
+        self._insert(decisions, rows)
+
+    def add_rewards(self, logged: Iterable[LoggedReward]) -> None:
+        rows = [
+            {"workload_id": workload_id, "stamp": stamp, "decision": decision, "time_us": time_us, "outcome": outcome}
+            for (workload_id, decision), stamp, time_us, outcome in logged
+        ]
+        self._insert(rewards, rows)
+
+    def add_answers(self, given: Iterable[Answer]) -> None:
+        self._insert(answers, [answer._asdict() for answer in given])
+
+    def erase_log(self, workload_id: str) -> None:
+        """Remove a workload's rewards, and every decision that no key needs."""
+        keyed = select(answers.c.first).where(answers.c.workload_id == workload_id)
+        unkeyed = (decisions.c.stamp - decisions.c.position).not_in(keyed)
+        self.connection.execute(delete(decisions).where(decisions.c.workload_id == workload_id, unkeyed))
+        self.connection.execute(delete(rewards).where(rewards.c.workload_id == workload_id))
+
+    def _insert(self, table: Table, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            self.connection.execute(_INSERTS[table], rows)
+
+    def _entries(self, query: Any, workload_id: str) -> list[Entry]:
+        return [_entry(row) for row in self.connection.execute(query, {"workload_id": workload_id}).all()]
+
+    def _by_workload(self, query: Any, pairs: Iterable[tuple[str, object]]) -> Iterator[Any]:
+        grouped = defaultdict(list)
+        for workload_id, value in pairs:
+            grouped[workload_id].append(value)
+        for workload_id, values in grouped.items():
+            yield from self._among(query, values, workload_id=workload_id)
+
+    def _among(self, query: Any, values: Sequence[object], **parameters: str) -> Iterator[Any]:
+        for start in range(0, len(values), _MOST_VALUES):
+            yield from self.connection.execute(
+                query, {"values": values[start : start + _MOST_VALUES], **parameters}
+            ).all()
+
+
+def _changing(record: WorkloadRecord) -> dict[str, Any]:
+    plain = ("failed", "version", "since", "decisions", "rewards", "deleted")
+    return {"settings": record.settings.model_dump()} | {name: getattr(record, name) for name in plain}
+
+
+def _record(row: Any) -> WorkloadRecord:
+    return WorkloadRecord(
+        id=row.id,
+        workload=Workload(row.name, row.nodes, row.ranks, row.fingerprint),
+        settings=SETTINGS.validate_python(row.settings),
+        failed={Collective(collective): [*map(Action, actions)] for collective, actions in row.failed.items()},
+        version=row.version,
+        since=row.since,
+        decisions=row.decisions,
+        rewards=row.rewards,
+        deleted=row.deleted,
+    )
+
+
+def _entry(row: Sequence[Any]) -> Entry:
+    workload_id, stamp, position, collective, size_bytes, bits, action, probability, rewarded, time_us, outcome = row
+    id_ = DecisionId(workload_id, stamp)
+    choice = Choice(Context(Collective(collective), size_bytes, _mask(bits)), Action(action), probability)
+    reward = None if rewarded is None else LoggedReward(id_, rewarded, time_us, outcome and Outcome(outcome))
+    return Entry(LoggedDecision(id_, position, choice), reward)
+
+
+@lru_cache(maxsize=1024)
+def _bits(mask: Mask) -> int:
+    return sum(1 << ACTIONS.index(action) for action in mask)
+
+
+@lru_cache(maxsize=1024)
+def _mask(bits: int) -> Mask:
+    return tuple(action for i, action in enumerate(ACTIONS) if bits >> i & 1)
