@@ -1,0 +1,95 @@
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.support import MIB, cli, measured_table
+
+
+def printed(*arguments, **options):
+    result = cli(*arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_demo_shows_a_gain_says_it_is_simulated_and_leaves_nothing_behind(tmp_path):
+    text = printed("demo", cwd=tmp_path)
+    assert text.startswith("Simulated")
+    assert re.search(r"1 GiB +ring/simple +[\d.]+ +tree/simple +[\d.]+ +\+2\d\.\d%", text)
+    assert "Cost of learning" in text
+    assert not list(tmp_path.iterdir())
+
+
+def test_300_rounds_over_http_find_the_best_actions_on_real_timings(url):
+    table = measured_table("a6000-4gpu")
+    result = json.loads(printed("simulate", "--url", url, "--table", table, "--rounds", 300, "--noise", 0.02, "--json"))
+    assert result["learned_over_best"] < 0.03
+    assert result["default_over_best"] == pytest.approx(0.2, abs=0.02)
+
+
+def test_a_seed_fixes_a_simulation():
+    arguments = ["simulate", "--cluster", "collnet", "--sizes", "64K,25MiB,1.5g", "--rounds", 40, "--drift", "--json"]
+    first, again, other = (json.loads(printed(*arguments, "--seed", seed)) for seed in (1, 1, 2))
+    assert first == again != other
+    assert [row["size_bytes"] for row in first["sizes"]] == [65536, 25 * MIB, 1536 * MIB]
+
+
+def test_policies_are_compared_with_intervals():
+    arguments = [
+        "simulate",
+        "--sizes",
+        "1M,256M",
+        "--seeds",
+        3,
+        "--policy",
+        "all",
+        "--policy",
+        "ppo:clip=null,passes=1",
+    ]
+    rows = json.loads(printed(*arguments, "--json"))["policies"]
+    assert (len(rows), rows[0]["policy"]) == (9, "default")
+    assert all(row["margin"] >= 0 for row in rows)
+    assert re.search(r"thompson +[\d.]+% +± [\d.]+%", printed(*arguments, "--rounds", 10))
+
+
+def test_simulated_rewards_never_reach_a_real_workload(url, client, workload):
+    real = replace(workload, nodes=4, ranks=32)
+    client.decide(real, "allreduce", MIB)
+    printed("simulate", "--url", url, "--workload", real.name, "--rounds", 3, "--policy", "ucb1:width=0.1")
+    found = {summary["rewards"]: summary["policy"] for summary in client.workloads(real.name)}
+    assert found == {0: {"name": "default"}, 63: {"name": "ucb1", "width": 0.1}}
+
+
+def test_status_lists_and_details_workloads(url, client, workload):
+    workload = replace(workload, name=f"[bold]{workload.name}:smile:")
+    client.reward(client.decide(workload, "allreduce", 25 * MIB).id, busbw=182.4)
+    assert workload.name in printed("status", "--url", url)
+    assert re.search(r"allreduce +25 MiB +default +182.4 +1 +no", printed("status", workload.name, "--url", url))
+    assert json.loads(printed("status", workload.id, "--url", url, "--json")) == {
+        "workloads": [client.inspect(workload)]
+    }
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("serve --host 0.0.0.0", "only loopback"),
+        ("serve --port {port}", "Address already in use"),
+        ("serve --port 0 --db .", "cannot use the database"),
+        ("serve --port 99999", "--port"),
+        ("status nobody --url {url}", "no workload"),
+        ("status --url localhost", "http://"),
+        ("simulate --table missing.csv", "missing.csv: No such file"),
+        ("simulate --cluster tpu", "pcie, nvswitch"),
+        ("simulate --sizes 1X", "--sizes"),
+        ("simulate --policy textbook:step_size=-1", "step_size"),
+        ("smulate", "No such command"),
+    ],
+)
+def test_an_error_is_one_line(tmp_path, url, command, cause):
+    result = cli(*command.format(url=url, port=url.rpartition(":")[2]).split(), cwd=tmp_path)
+    assert result.returncode in (1, 2)
+    assert (result.stdout, result.stderr.count("\n")) == ("", 1)
+    assert cause in result.stderr
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,43 @@
+"""Ways to reach the product as its users do."""
+
+import json
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import urllib3
+
+ROOT = Path(__file__).parents[1]
+COMMAND = str(Path(sys.executable).with_name("nccl-tuner"))
+MIB = 2**20
+
+
+def measured_table(name):
+    """Timings that others measured on real GPUs. They are not part of the project."""
+    path = ROOT.parent / "shared" / "data" / "tables" / f"{name}.csv"
+    if not path.exists():
+        pytest.skip(f"needs the measured table {name}.csv")
+    return path
+
+
+def cli(*arguments, **options):
+    return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def http(method, url, body=None, content_type="application/json"):
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    with urllib3.PoolManager(retries=False, timeout=60) as pool:
+        return pool.request(method, url, body=data, headers={"Content-Type": content_type})
+
+
+@contextmanager
+def serving(db):
+    """`nccl-tuner serve` in its own process, which is killed without warning at the end."""
+    with subprocess.Popen([COMMAND, "serve", "--db", db, "--port", "0"], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, re.search(r"http://\S+", process.stdout.readline())[0]
+        finally:
+            process.kill()
