@@ -1,6 +1,7 @@
 """What a policy is asked, and what it answers."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from tuner.vocabulary import Action, Collective, Mask
@@ -18,6 +19,7 @@ class Choice(NamedTuple):
     probability: float
 
 
+@lru_cache(maxsize=4096)
 def locate(size_bytes: int) -> tuple[int, float]:
     """A size's bucket, which is log2 of the nearest power of two, and the log of its ratio to that power."""
     octaves = math.log2(size_bytes)

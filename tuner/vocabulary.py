@@ -61,7 +61,7 @@ class Protocol(_Name):
 class Action(_Name):
     """`default`, which leaves the choice to NCCL, or a forced `algorithm/protocol`."""
 
-    # Stored masks are bit sets in this order, so a new action goes at the end.
+    # Stored masks and policies go by each action's number, so a new action goes at the end.
     DEFAULT = "default"
     RING_LL = "ring/ll"
     RING_LL128 = "ring/ll128"
@@ -87,6 +87,7 @@ class Action(_Name):
 
     def __init__(self, value: str) -> None:
         algorithm, _, protocol = value.partition("/")
+        self.number = len(type(self).__members__)
         self.algorithm = Algorithm(algorithm) if protocol else None
         self.protocol = Protocol(protocol) if protocol else None
 

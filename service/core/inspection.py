@@ -50,7 +50,7 @@ def inspect(live: Live) -> Findings:
     shares, all_series = [], live.policy.evidence
     for collective in (collective for collective in Collective if collective in all_series):
         appraisal = Appraisal(all_series[collective])
-        asked = sorted(index for index, bucket in appraisal.series.buckets.items() if bucket.masks)
+        asked = sorted(index for index, bucket in appraisal.series.buckets.items() if bucket.demands)
         views = {index: _size(live, collective, appraisal, index) for index in asked}
         sizes += views.values()
         if measured := {index: view.leader for index, view in views.items() if view.gain}:
@@ -66,10 +66,12 @@ def inspect(live: Live) -> Findings:
 
 def _size(live: Live, collective: Collective, appraisal: Appraisal, index: int) -> SizeView:
     policy, bucket = live.policy, appraisal.series.buckets[index]
-    context = live.record.offered(Context(collective, round(2**index * math.exp(bucket.x)), bucket.latest_mask()))
+    context = live.record.offered(Context(collective, round(2**index * math.exp(bucket.x)), bucket.demands[-1].mask))
     preferences = dict(zip(context.mask, policy.preferences(context), strict=True))
     probabilities = dict(zip(context.mask, policy.probabilities(context), strict=True))
     estimates = appraisal.series.estimates(bucket, bucket.cells)
+
+    drawn = {action for action, tally in bucket.tallies.items() if tally.decisions}
 
     def view(action: Action) -> ActionView:
         time_us = math.exp(estimates[action][0]) if action in estimates else None
@@ -78,8 +80,8 @@ def _size(live: Live, collective: Collective, appraisal: Appraisal, index: int) 
             action=action,
             preference=preferences.get(action),
             probability=probabilities.get(action, 0.0),
-            decisions=bucket.decisions.get(action, 0),
-            rewards=bucket.rewards.get(action, 0),
+            decisions=bucket.tally(action).decisions,
+            rewards=bucket.tally(action).rewards,
             time_us=time_us,
             algbw=algbw,
             busbw=algbw and algbw * bus_factor(collective, live.record.workload.ranks),
@@ -92,5 +94,5 @@ def _size(live: Live, collective: Collective, appraisal: Appraisal, index: int) 
         leader=leader,
         settled=appraisal.settled(index, leader, context.mask),
         gain=gain(appraisal.share({index: leader})) if bucket.cells else None,
-        actions=[view(action) for action in ACTIONS if action in preferences or action in bucket.decisions],
+        actions=[view(action) for action in ACTIONS if action in preferences or action in drawn],
     )

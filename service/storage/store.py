@@ -164,9 +164,9 @@ def _entry(row: Sequence[Any]) -> Entry:
 
 @lru_cache(maxsize=1024)
 def _bits(mask: Mask) -> int:
-    return sum(1 << ACTIONS.index(action) for action in mask)
+    return sum(1 << action.number for action in mask)
 
 
 @lru_cache(maxsize=1024)
 def _mask(bits: int) -> Mask:
-    return tuple(action for i, action in enumerate(ACTIONS) if bits >> i & 1)
+    return tuple(action for action in ACTIONS if bits >> action.number & 1)

@@ -56,7 +56,7 @@ def test_a_job_is_scored_on_true_times_and_reports_every_round_even_when_late():
     job = Job(INFINIBAND, [2**30], 10, [Noise(0.5), Stalls(0.5)], delay=3)
     played = run(job, LocalTuner(policy, 0), 0)
     assert played.losses == pytest.approx([INFINIBAND.times_us[-1, 0] / INFINIBAND.times_us[-1].min() - 1] * 10)
-    assert policy.evidence[Collective.ALLREDUCE].buckets[30].rewards == {"default": 10}
+    assert policy.evidence[Collective.ALLREDUCE].buckets[30].tallies["default"].rewards == 10
 
 
 @pytest.mark.parametrize(("losses", "round_"), [([0, 0, 0, 0], 1), ([0, 2.5, 0, 0], 3), ([0, 0, 0, 9], None)])

@@ -68,4 +68,4 @@ class Appraisal:
         others = [belief.actions.index(action) for action in mask if action is not leader]
         mean, covariance = belief.mean[row], belief.covariance[row, :, row, :]
         variance = covariance.diagonal() - 2 * covariance[best] + covariance[best, best]
-        return bool((expected_improvement(mean - mean[best], np.sqrt(variance.clip(0)))[others] < SETTLED).all())
+        return bool((expected_improvement(mean - mean[best], variance.clip(0))[others] < SETTLED).all())

@@ -1,6 +1,6 @@
 """Running statistics for one octave of message sizes.
 
-Throughout, y is the log of a time and x the log of a size over its bucket's power of two.
+Throughout, y is the log of a time, x the log of a size over its bucket's power of two, and `now` is in rounds.
 """
 
 import math
@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from tuner.vocabulary import Action, Mask
 
 MEMORY = 100.0  # A mean rests on at most this many samples, so that it can follow a slow change.
-WANDER = 0.001  # How far a log time is expected to move per √round.
-SLOPE_SPREAD = 0.25  # How far an action's dy/dx is expected to be from its bucket's.
+WANDER = 0.0008  # How far a log time is expected to move per √round.
+SLOPE_SPREAD = 0.28  # How far an action's dy/dx is expected to be from its bucket's.
 MASKS_KEPT = 4
+STALLS_HALF_LIFE = 1000.0  # Rounds, so that an erratic action is given another chance.
 
 
 @dataclass(slots=True)
@@ -26,10 +27,10 @@ class Cell:
     xy: float = 0.0
     runs: int = 1
     lean: float = 0.0
-    """The recent mean of residuals, in standard deviations: far from 0 after a shift too small to look wild."""
+    """The recent mean of residuals, in deviations: far from 0 after a shift too small to look wild."""
 
     def add(self, x: float, y: float, now: float, noise: float) -> None:
-        kept = min(noise / self._variance(now, noise), MEMORY)
+        kept = min(noise / (noise / self.weight + WANDER**2 * (now - self.seen)), MEMORY)
         dx, dy, fade = x - self.x, y - self.y, kept / self.weight
         self.weight = kept + 1
         self.x += dx / self.weight
@@ -41,12 +42,39 @@ class Cell:
 
     def at(self, x: float, slope: float, now: float, noise: float) -> tuple[float, float]:
         """The mean and variance of the expected y at x, given the bucket's slope as a prior."""
-        dx, prior = x - self.x, noise / SLOPE_SPREAD**2
+        variance = noise / self.weight + WANDER**2 * (now - self.seen)
+        if not (dx := x - self.x):
+            return self.y, variance
+        prior = noise / SLOPE_SPREAD**2
         own_slope = (self.xy + prior * slope) / (self.xx + prior)
-        return self.y + own_slope * dx, self._variance(now, noise) + noise * dx * dx / (self.xx + prior)
+        return self.y + own_slope * dx, variance + noise * dx * dx / (self.xx + prior)
 
-    def _variance(self, now: float, noise: float) -> float:
-        return noise / self.weight + WANDER**2 * (now - self.seen)
+
+@dataclass(slots=True)
+class Tally:
+    """What one action has done in one bucket, in any regime."""
+
+    decisions: int = 0
+    rewards: int = 0
+    billed: int = 0
+    """Rewards from earlier regimes, whose cost is already counted."""
+    stalls: float = 0.0
+    """Their share of about the last 64 rewards, as of the round `stalled`."""
+    stalled: float = 0.0
+
+    def stall_share(self, now: float) -> float:
+        return self.stalls * math.pow(0.5, (now - self.stalled) / STALLS_HALF_LIFE)
+
+    def stall(self, now: float) -> None:
+        self.stalls, self.stalled = self.stall_share(now) + 1 / 64, now
+
+
+@dataclass(slots=True)
+class Demand:
+    """A mask in use, and the round in which it was last sent."""
+
+    mask: Mask
+    asked: float
 
 
 @dataclass(slots=True)
@@ -56,40 +84,41 @@ class Bucket:
     x: float
     """Where in the octave recent requests lie."""
     born: float
-    asked: float
     requests: int = 0
-    masks: list[Mask] = field(default_factory=list)
+    demands: list[Demand] = field(default_factory=list)
     """The last few distinct masks, the latest at the end."""
-    decisions: dict[Action, int] = field(default_factory=dict)
-    rewards: dict[Action, int] = field(default_factory=dict)
+    tallies: dict[Action, Tally] = field(default_factory=dict)
     cells: dict[Action, Cell] = field(default_factory=dict)
     former: dict[Action, Cell] = field(default_factory=dict)
     """The cells of the other regime: how things were before the cluster changed, and may be again."""
     slope: float = 0.5
     noise: float = 0.0
     """The variance of one sample's y, as far as this bucket's residuals show it."""
-    residuals: float = 0.0
+    residuals: int = 0
 
     def request(self, x: float, mask: Mask, action: Action, now: float) -> None:
         self.requests += 1
-        self.x += (x - self.x) / min(self.requests, 50)
-        self.asked = now
-        self.decisions[action] = self.decisions.get(action, 0) + 1
-        if not self.masks or self.masks[-1] != mask:
-            self.masks = [*(other for other in self.masks if other != mask), mask][-MASKS_KEPT:]
+        if x != self.x:
+            self.x += (x - self.x) / min(self.requests, 50)
+        self.tally(action).decisions += 1
+        if self.demands and self.demands[-1].mask == mask:
+            self.demands[-1].asked = now
+        else:
+            self.demands = [*(other for other in self.demands if other.mask != mask), Demand(mask, now)][-MASKS_KEPT:]
 
-    def latest_mask(self) -> Mask:
-        return self.masks[-1]
+    def tally(self, action: Action) -> Tally:
+        return self.tallies.get(action) or self.tallies.setdefault(action, Tally())
 
     def fit_slope(self, guess: float, noise: float) -> None:
-        """Pool the cells' slopes. Time grows no faster than size, and rarely falls."""
+        """Pool the cells' slopes. Time grows little faster than size, and rarely falls."""
         prior = noise / SLOPE_SPREAD**2
-        shares = [(cell, prior / (cell.xx + prior)) for cell in (*self.cells.values(), *self.former.values())]
-        xy = sum(cell.xy * share for cell, share in shares) + prior * guess
-        xx = sum(cell.xx * share for cell, share in shares) + prior
+        xx, xy = prior, prior * guess
+        for cell in (*self.cells.values(), *self.former.values()):
+            share = prior / (cell.xx + prior)
+            xx, xy = xx + share * cell.xx, xy + share * cell.xy
         self.slope = min(max(xy / xx, 0.0), 1.2)
 
 
 def slope_from_time(y: float) -> float:
-    """dy/dx of latency + size/bandwidth, for a typical latency of 30 µs."""
-    return 1 / (1 + 2 * math.exp(1.5 * (math.log(30) - y)))
+    """A first guess at dy/dx: 0 for times well under 50 µs, where latency rules, and 1 for those well over."""
+    return 1 / (1 + math.exp(1.5 * (math.log(50) - y)))

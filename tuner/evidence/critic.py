@@ -4,16 +4,15 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tuner.evidence import prior
-from tuner.evidence.bucket import slope_from_time
 from tuner.evidence.prior import Array
 from tuner.evidence.series import Series
 from tuner.vocabulary import ACTIONS, Action
 
 DOUBT = 0.12  # A lone sample may be a stall: its deviation grows by this share of its distance from the best.
 FAR = 1.0  # Beyond this distance in log time, a slow action says little more about its relatives.
-TYPICAL_KNEE = 19.5
 
 
 @dataclass(frozen=True)
@@ -24,80 +23,76 @@ class Belief:
     actions: tuple[Action, ...]
     mean: Array
     covariance: Array
+    excesses: list[list[float]]
+    """For each action, its measured log times over the best of their buckets, with none shrunk by `FAR`."""
+
+    def proven(self) -> NDArray[np.bool_]:
+        """Which actions may lead. One that has run at no size gets a trial first, however good its relatives are."""
+        return np.array(
+            [bool(seen) or a is Action.DEFAULT for a, seen in zip(self.actions, self.excesses, strict=True)]
+        )
 
 
-def believe(series: Series, far: float = FAR) -> Belief:
+def believe(series: Series, far: float | None = None) -> Belief:
     """Condition the prior on the cells of both regimes: μ = m + K C⁻¹ (y − m), Σ = K₀ − K C⁻¹ Kᵀ."""
+    far = far or FAR
     indices = sorted(series.buckets)
-    buckets = [series.buckets[index] for index in indices]
-    known = {a for bucket in buckets for group in (*bucket.masks, bucket.cells, bucket.former) for a in group}
-    actions = tuple(action for action in ACTIONS if action in known or action is Action.DEFAULT)
+    known = {Action.DEFAULT}
+    for bucket in series.buckets.values():
+        known.update(bucket.tallies, *(demand.mask for demand in bucket.demands))
+    actions = tuple(action for action in ACTIONS if action in known)
     column = {action: i for i, action in enumerate(actions)}
+    hopes = {(wild.bucket, wild.action): -wild.shift for wild in series.held if wild.shift < 0}
 
-    samples, floors, fastest = [], np.zeros(len(buckets)), {}
-    for row, bucket in enumerate(buckets):
+    samples, fastest, excesses = [], dict[int, float](), {action: list[float]() for action in actions}
+    for row, index in enumerate(indices):
+        bucket = series.buckets[index]
         for is_former, cells in ((True, bucket.former), (False, bucket.cells)):
             if not cells:
                 continue
             estimates = series.estimates(bucket, cells)
-            best = min(y for y, _ in estimates.values())
-            if indices[row] not in fastest:
-                floors[row] = fastest[indices[row]] = best
+            best = min(estimates.values())[0]
+            floor = fastest.setdefault(index, best)
             for action, (y, variance) in estimates.items():
                 excess = y - best
-                variance += (DOUBT * excess / cells[action].runs ** 2) ** 2
+                doubt = DOUBT * excess / cells[action].runs ** 2
+                if not is_former:
+                    doubt += min(hopes.get((index, action), 0), excess)
+                excesses[action].append(excess)
                 if excess > far:
-                    y = best + far + math.log1p(excess - far)
-                samples.append((row * len(actions) + column[action], is_former, y - floors[row], variance))
+                    excess = far + math.log1p(excess - far)
+                cell = row * len(actions) + column[action]
+                samples.append((cell, is_former, best - floor + excess, variance + doubt**2))
 
-    for index, guess in _slopes(fastest).items():
-        series.buckets[index].fit_slope(guess, series.noise_in(series.buckets[index]))
     positions = np.array(indices, dtype=float)
-    mean, covariance = prior.level(positions, _knee(fastest), actions)
+    mean, covariance = prior.level(positions, prior.knee(fastest), actions)
     if samples:
-        cell, former, ys, variances = map(np.array, zip(*samples, strict=True))
-        cross = covariance[:, cell]
-        gram = cross[cell]
+        seen, former, ys, variances = map(np.array, zip(*samples, strict=True))
+        cross = covariance[seen]
+        gram = cross[:, seen]
         if former.any():
             # The level belongs to the former regime, and the present one lies a step away from it.
-            step = min(abs(series.shift), 1.5) ** 2 * prior.change(positions, actions)
-            stepped = step[:, cell] * ~former
-            gram += stepped[cell] * ~former[:, None]
+            step = prior.change(positions, actions, series.shift)
+            stepped = step[seen] * ~former[:, None]
+            gram += stepped[:, seen] * ~former
             cross += stepped
             covariance += step
-        gain = cross @ np.linalg.inv(gram + np.diag(variances))
-        mean = mean + gain @ (ys - mean[cell])
-        covariance -= gain @ cross.T
-    shape = (len(buckets), len(actions))
-    return Belief(indices, actions, mean.reshape(shape) + floors[:, None], covariance.reshape(shape + shape))
+        gain = np.linalg.inv(gram + np.diag(variances)) @ cross
+        mean = mean + (ys - mean[seen]) @ gain
+        covariance -= cross.T @ gain
+    shape = (len(indices), len(actions))
+    floors = np.array([fastest.get(index, 0.0) for index in indices])
+    mean = mean.reshape(shape) + floors[:, None]
+    for (index, action), penalty in series.stall_penalties().items():
+        mean[indices.index(index), column[action]] += penalty
+    return Belief(indices, actions, mean, covariance.reshape(shape + shape), list(excesses.values()))
 
 
-def expected_improvement(gap: Array, deviation: Array) -> Array:
-    """E[max(0, deviation·Z − gap)]. Z is logistic, whose tails forgive a prior that is too sure."""
-    scale = deviation * (math.sqrt(3) / math.pi) + 1e-9
-    odds = np.exp(np.maximum(-np.abs(gap) / scale, -30))
-    improvement: Array = scale * np.log1p(odds) + np.maximum(-gap, 0)
+def expected_improvement(gap: Array, variance: Array) -> Array:
+    """E[max(0, X − gap)] for X with mean 0 and Student's t distribution of 4 degrees of freedom.
+
+    Its heavy tails forgive a prior that is too sure, so that no action is written off for good.
+    """
+    square = gap * gap + variance
+    improvement: Array = (square / np.sqrt(square + variance + 1e-18) - gap) / 2
     return improvement
-
-
-def _slopes(fastest: dict[int, float]) -> dict[int, float]:
-    """dy/dx in each bucket, from the best times of its neighbours if they are near."""
-    slopes = {}
-    for index, y in fastest.items():
-        low, high = (index + side if index + side in fastest else index for side in (-1, 1))
-        slope = (fastest[high] - fastest[low]) / (high - low) / math.log(2) if high > low else slope_from_time(y)
-        slopes[index] = min(max(slope, 0.0), 1.0)
-    return slopes
-
-
-def _knee(fastest: dict[int, float]) -> float:
-    """The bucket at which latency and transfer take equally long: log2(latency × bandwidth)."""
-    if not fastest:
-        return TYPICAL_KNEE
-    # The shortest time bounds the latency and the best rate bounds the bandwidth. A bound is tight only if some
-    # size lies well on its side of the knee, so the estimate is held within the range that real clusters show.
-    latency = min(min(fastest.values()), math.log(30 if min(fastest) > 17 else 1000))
-    rate = max(
-        max(index * math.log(2) - y for index, y in fastest.items()), math.log(3e4 if max(fastest) < 22 else 1e3)
-    )
-    return min(max((latency + rate) / math.log(2), 15.0), 26.0)

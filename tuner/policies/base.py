@@ -2,29 +2,33 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from functools import partial
+from itertools import accumulate
+from operator import methodcaller
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, GetPydanticSchema
 from pydantic_core import core_schema
 
-from tuner.context import Choice, Context
+from tuner.context import Choice, Context, locate
 from tuner.evidence.prior import Array
 from tuner.evidence.series import Series
 from tuner.vocabulary import Action, Collective
 
-Stored = Annotated[
-    Array,
-    GetPydanticSchema(
-        lambda *_: core_schema.no_info_plain_validator_function(
-            lambda values: np.array(values, dtype=float),
-            serialization=core_schema.plain_serializer_function_ser_schema(np.ndarray.tolist),
-        )
-    ),
-]
-"""An array that is saved as nested lists."""
+
+def _saved_as_list(make: Callable[[list[Any]], object]) -> GetPydanticSchema:
+    saved = core_schema.plain_serializer_function_ser_schema(methodcaller("tolist"))
+    return GetPydanticSchema(lambda *_: core_schema.no_info_plain_validator_function(make, serialization=saved))
+
+
+Stored = Annotated[Array, _saved_as_list(partial(np.array, dtype=float))]
+Floats = Annotated[MutableSequence[float], _saved_as_list(partial(array, "d"))]
+"""A quarter of the size of a list of floats, and quicker to index than a numpy array."""
 
 
 class Settings(BaseModel):
@@ -57,24 +61,24 @@ class Policy(ABC):
     def decide(self, contexts: Sequence[Context], rng: np.random.Generator) -> list[Choice]:
         """Draw and record one action per context. Each draw knows those before it, so a batch can share exploring."""
         choices = []
-        for context, threshold in zip(contexts, rng.random(len(contexts)).tolist(), strict=True):
-            for action, probability in zip(context.mask, self.probabilities(context), strict=True):
-                if probability > 0:
-                    choice = Choice(context, action, probability)
-                    if (threshold := threshold - probability) < 0:
-                        break
+        for context, uniform in zip(contexts, rng.random(len(contexts)).tolist(), strict=True):
+            probabilities = self.probabilities(context)
+            cumulative = list(accumulate(probabilities))
+            drawn = bisect_left(cumulative, (1 - uniform) * cumulative[-1])
+            choice = Choice(context, context.mask[drawn], probabilities[drawn])
             self.record(choice)
             choices.append(choice)
         return choices
 
     def record(self, choice: Choice) -> None:
         """Note that a decision went out."""
-        self.series(choice.context.collective).record(choice)
+        (collective, size_bytes, mask), action, _ = choice
+        self.series(collective).record(*locate(size_bytes), mask, action)
 
     def learn(self, choice: Choice, time_us: float | None) -> None:
         """Take in a decision's time, or `None` if it will never have one."""
         if time_us is not None:
-            self.series(choice.context.collective).measure(choice, time_us)
+            self.series(choice.context.collective).measure(*locate(choice.context.size_bytes), choice.action, time_us)
             self.update(choice, time_us)
 
     def update(self, choice: Choice, time_us: float) -> None:  # noqa: B027

@@ -1,23 +1,33 @@
 """The default policy: a gradient bandit whose actor follows a critic. `docs/algorithm.md` derives it."""
 
-import math
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field
 
 from tuner.context import Choice, Context, locate
 from tuner.evidence.critic import believe
 from tuner.evidence.series import Series
-from tuner.policies.base import Policy, Settings, softmax
+from tuner.policies.base import Floats, Policy, Settings, softmax
 from tuner.policies.experiments import Trial, recovery_check, worthwhile
-from tuner.vocabulary import Action, Collective
+from tuner.vocabulary import ACTIONS, Action, Collective, Mask
 
 STEP = 0.9
 TEMPERATURE = 0.003
 BONUS = 0.05  # The optimistic advantage of an action on trial.
 FLOOR = -0.08  # Advantages are clipped here, so that one step can bring any action back.
+CONVERGED = 0.1  # A preference this near its target is left alone.
 MARGIN = 0.005  # What a forced action must gain to displace `default`.
-REFIT = 0.1  # With no news, the critic is refitted each time the regime has aged by this share.
-PATIENCE = 6.0  # Rounds that a trial's reward is awaited, at least.
+REFIT = 0.1  # With no news, the critic is refitted each time the regime has aged by this share,
+REFIT_ROUNDS = 64.0  # and at least this often.
+PATIENCE = 6.0  # Rounds that a trial's reward is awaited at first.
+
+_ZEROS = [0.0] * len(ACTIONS)
+_UNKNOWN = -1e3  # The value of an action that the critic cannot vouch for.
+_ONLY_DEFAULT = [0.0] + [_UNKNOWN] * (len(ACTIONS) - 1)
 
 
 class DefaultSettings(Settings):
@@ -28,59 +38,99 @@ class DefaultSettings(Settings):
 
 @dataclass(slots=True)
 class Running:
-    """A trial under way."""
+    """A trial under way. Until it ends its action counts as explored, at every size."""
 
     bucket: int
     to_draw: int
     awaited: int = 0
     drawn: float = 0.0
+    samples: int = 0
+    """How many rewards the collective had when this was last drawn."""
+
+
+class Step(NamedTuple):
+    mask: Mask
+    preferences: Sequence[float]
+    probabilities: Sequence[float]
+    moves: bool
 
 
 @dataclass(slots=True)
 class Actor:
     """One collective's preferences, and the critic's latest advice."""
 
-    actions: list[Action] = field(default_factory=list)
-    values: dict[int, list[float]] = field(default_factory=dict)
-    """Minus the believed log time, by bucket and then as in `actions`."""
-    preferences: dict[int, dict[Action, float]] = field(default_factory=dict)
+    values: dict[int, Floats] = field(default_factory=dict)
+    """Q, which is minus the believed log time: by bucket, and then by action number."""
+    preferences: dict[int, Floats] = field(default_factory=dict)
     trials: dict[Action, Running] = field(default_factory=dict)
+    patience: dict[Action, float] = field(default_factory=dict)
     due: float = 0.0
     """The round of the next refit."""
+    samples: int = 0
+    """How many rewards the last refit saw."""
     checked: float = 0.0
-    patience: float = PATIENCE
+    """The round of the last check for a recovery."""
+    next_steps: Annotated[dict[int, Step], Field(exclude=True)] = field(default_factory=dict)
+    """A cache of `next_step`. Once preferences have converged, a decision costs one lookup."""
 
-    def stepped(self, bucket: int, context: Context) -> list[float]:
-        """The preferences after one entropy-regularised natural-gradient step, for all actions at once:
+    def next_step(self, bucket: int, mask: Mask) -> Step:
+        """One entropy-regularised natural-gradient step, for all actions at once:
 
         H(a) ← H(a) + η · (A(a)/τ − H(a)),  where A(a) = Q(a) − V, or the bonus while a is on trial.
         """
-        values = self.action_values(bucket, context)
-        baseline, preferences, stepped = max(values), self.preferences.get(bucket, {}), []
-        for action, value in zip(context.mask, values, strict=True):
-            trial = self.trials.get(action)
-            on_trial = trial is not None and trial.to_draw and trial.bucket == bucket
-            target = (BONUS if on_trial else max(value - baseline, FLOOR)) / TEMPERATURE
-            preference = preferences.get(action, target)
-            stepped.append(preference + STEP * (target - preference))
-        return stepped
+        if (step := self.next_steps.get(bucket)) and step.mask == mask:
+            return step
+        values, present = self.action_values(bucket, mask), self.preferences.get(bucket, _ZEROS)
+        on_trial = [action for action, trial in self.trials.items() if trial.bucket == bucket and trial.to_draw]
+        baseline, stepped, moves = max(values), array("d"), False
+        for action, value in zip(mask, values, strict=True):
+            advantage = BONUS if action in on_trial else max(value - baseline, FLOOR)
+            preference = present[action.number]
+            if abs(gradient := advantage / TEMPERATURE - preference) > CONVERGED:
+                preference, moves = preference + STEP * gradient, True
+            stepped.append(preference)
+        step = self.next_steps[bucket] = Step(mask, stepped, array("d", softmax(stepped)), moves)
+        return step
 
-    def action_values(self, bucket: int, context: Context) -> list[float]:
-        """Q for each action in the mask. Where the critic has yet to look, only `default` is trusted."""
-        known = dict(zip(self.actions, self.values.get(bucket, ()), strict=False))
-        return [known.get(action, 0.0 if action is Action.DEFAULT else -math.inf) for action in context.mask]
+    def action_values(self, bucket: int, mask: Mask) -> list[float]:
+        values = self.values.get(bucket, _ONLY_DEFAULT)
+        return [values[action.number] for action in mask]
+
+    def drew(self, series: Series, bucket: int, mask: Mask, action: Action) -> None:
+        if (step := self.next_step(bucket, mask)).moves:
+            preferences = self.preferences.setdefault(bucket, array("d", _ZEROS))
+            for allowed, preference in zip(mask, step.preferences, strict=True):
+                preferences[allowed.number] = preference
+            del self.next_steps[bucket]
+        if (trial := self.trials.get(action)) and trial.bucket == bucket and trial.to_draw:
+            trial.to_draw -= 1
+            trial.awaited, trial.drawn, trial.samples = trial.awaited + 1, series.now, series.samples
+            self.next_steps.pop(bucket, None)
+
+    def heard(self, series: Series, bucket: int, action: Action) -> bool:
+        """Note a reward, and return whether it completed a trial."""
+        if not (trial := self.trials.get(action)) or trial.bucket != bucket or not trial.awaited:
+            return False
+        self.patience[action] = max(PATIENCE, 3 * (series.now - trial.drawn))
+        trial.awaited -= 1
+        return not (trial.awaited or trial.to_draw)
 
     def refit(self, series: Series) -> None:
         now = series.now
-        self.due = now + max(REFIT * (now - series.changed), 1)
-        if not any(bucket.cells or bucket.former for bucket in series.buckets.values()):
+        self.due = now + min(max(REFIT * (now - series.changed), 1), REFIT_ROUNDS)
+        hinted = not self.values and any(bucket.former for bucket in series.buckets.values())
+        if series.samples == self.samples and not hinted:
             return
+        series.fit_slopes()
         belief = believe(series)
-        values = -belief.mean
+        values = np.tile(_ONLY_DEFAULT, (len(belief.buckets), 1))
+        values[:, [action.number for action in belief.actions]] = np.where(belief.proven(), -belief.mean, _UNKNOWN)
         values[:, 0] += MARGIN
-        self.actions, self.values = list(belief.actions), dict(zip(belief.buckets, values.tolist(), strict=True))
+        self.values = {bucket: array("d", row) for bucket, row in zip(belief.buckets, values.tolist(), strict=True)}
+        self.samples = series.samples
+        self.next_steps.clear()
 
-        self.trials = {a: t for a, t in self.trials.items() if t.awaited and now - t.drawn < self.patience}
+        self.trials = {action: trial for action, trial in self.trials.items() if self._awaits(series, action, trial)}
         for trial in worthwhile(series, belief, busy=self.trials):
             self._start(trial)
         if check := recovery_check(series, belief):
@@ -93,48 +143,55 @@ class Actor:
     def _start(self, trial: Trial) -> None:
         self.trials[trial.action] = Running(trial.bucket, trial.runs)
 
+    def _awaits(self, series: Series, action: Action, trial: Running) -> bool:
+        """A reward is given up on when many others have come since. The next wait for that action is twice as long."""
+        if not trial.awaited:
+            return False
+        patience = self.patience.get(action, PATIENCE)
+        if series.now - trial.drawn < patience or series.samples - trial.samples < PATIENCE:
+            return True
+        self.patience[action] = 2 * patience
+        return False
+
 
 @dataclass(kw_only=True)
 class DefaultPolicy(Policy):
     settings: DefaultSettings = field(default_factory=DefaultSettings)
     actors: dict[Collective, Actor] = field(default_factory=dict)
 
-    def preferences(self, context: Context) -> list[float]:
-        return self._actor(context).stepped(locate(context.size_bytes)[0], context)
+    def preferences(self, context: Context) -> Sequence[float]:
+        return self._advised(context.collective).next_step(locate(context.size_bytes)[0], context.mask).preferences
 
-    def probabilities(self, context: Context) -> list[float]:
-        return softmax(self.preferences(context))
+    def probabilities(self, context: Context) -> Sequence[float]:
+        return self._advised(context.collective).next_step(locate(context.size_bytes)[0], context.mask).probabilities
 
     def leader(self, context: Context) -> Action:
-        values = self._actor(context).action_values(locate(context.size_bytes)[0], context)
+        values = self._advised(context.collective).action_values(locate(context.size_bytes)[0], context.mask)
         return context.mask[values.index(max(values))]
 
     def record(self, choice: Choice) -> None:
-        context, series = choice.context, self.series(choice.context.collective)
-        actor, (bucket, _) = self._actor(context), locate(context.size_bytes)
-        actor.preferences.setdefault(bucket, {}).update(zip(context.mask, actor.stepped(bucket, context), strict=True))
-        series.record(choice)
-        if (trial := actor.trials.get(choice.action)) and trial.bucket == bucket and trial.to_draw:
-            trial.to_draw, trial.awaited, trial.drawn = trial.to_draw - 1, trial.awaited + 1, series.now
+        (collective, size_bytes, mask), action, _ = choice
+        actor, series, (bucket, x) = self._advised(collective), self.evidence[collective], locate(size_bytes)
+        actor.drew(series, bucket, mask, action)
+        series.record(bucket, x, mask, action)
 
     def learn(self, choice: Choice, time_us: float | None) -> None:
-        series = self.series(choice.context.collective)
-        actor = self.actors.setdefault(choice.context.collective, Actor())
+        if time_us is None:
+            return
+        (collective, size_bytes, _), action, _ = choice
+        actor, series, (bucket, x) = self._actor(collective), self.series(collective), locate(size_bytes)
         changes = series.changes
-        news = time_us is not None and series.measure(choice, time_us)
-        trial = actor.trials.get(choice.action)
-        if trial and trial.awaited and trial.bucket == locate(choice.context.size_bytes)[0]:
-            trial.awaited -= 1
-            news = news or not (trial.awaited or trial.to_draw)
+        if series.measure(bucket, x, action, time_us) | actor.heard(series, bucket, action):
+            actor.due = 0.0
         if series.changes != changes:
             actor.trials.clear()
-        if news:
-            actor.due = 0.0
 
-    def _actor(self, context: Context) -> Actor:
+    def _actor(self, collective: Collective) -> Actor:
+        return self.actors.get(collective) or self.actors.setdefault(collective, Actor())
+
+    def _advised(self, collective: Collective) -> Actor:
         """The collective's actor, with the critic refitted if that is due."""
-        if (actor := self.actors.get(context.collective)) is None:
-            actor = self.actors[context.collective] = Actor()
-        if (series := self.series(context.collective)).now >= actor.due:
+        actor, series = self._actor(collective), self.series(collective)
+        if series.now >= actor.due:
             actor.refit(series)
         return actor

@@ -1,22 +1,22 @@
 """Which actions are worth trying, and where: what a trial may save in future, against what it costs now."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from tuner.evidence.critic import Belief, expected_improvement
-from tuner.evidence.series import Series
-from tuner.vocabulary import Action
+from tuner.evidence.series import ABSURD, Series
+from tuner.vocabulary import Action, Mask
 
-FIRST_HORIZON = 100.0  # A workload is expected to go on for this many rounds,
-HORIZON_GROWTH = 1.5  # plus this many for each that it has had.
-THRIFT = 0.5  # 0 picks the trial with the most value, and 1 that with the most value for its cost.
-LEAST_COST = 0.01
-AT_ONCE = 4
+FIRST_HORIZON = 110.0  # A workload is expected to go on for this many rounds,
+HORIZON_GROWTH = 1.4  # plus this many for each that it has had.
+THRIFT = 0.42  # 0 picks the trial with the most value, and 1 that with the most value for its cost.
+LEAST_COST = 0.003  # No trial is free. Without this, ties would be retried without end.
+WAITING = 0.02  # Beside the best trial, another starts only if a round's delay would forgo this share of its cost.
 RUNS = np.array([1, 6])  # One run cannot part near ties, so a trial may be longer.
-RECOVERY_ROUNDS = 100.0  # How long a slowdown is expected to last, beyond its age.
+RECOVERY_ROUNDS = 125.0  # How long a slowdown is expected to last, beyond its age.
 
 
 class Trial(NamedTuple):
@@ -25,39 +25,57 @@ class Trial(NamedTuple):
     runs: int
 
 
+class Stream(NamedTuple):
+    """The requests for one bucket under one mask."""
+
+    row: int
+    """The bucket's place in the belief."""
+    mask: Mask
+    rate: float
+    """Requests per round, discounted if they seem to have stopped."""
+    noise: float
+
+
 def worthwhile(series: Series, belief: Belief, busy: Container[Action]) -> list[Trial]:
     """The best trial of each action that is not `busy`, if its knowledge gradient outweighs its cost.
 
-    Running action a at size s moves the believed gap g between a and the leader at every size s′ by some σ(s′).
-    That is worth Σ future(s′) · E[max(0, σ(s′)·Z − g(s′))], and costs E[exp g(s)] − 1 per run.
+    Running action a at size s moves the believed gap g between a and the leader, at every size s′, by some X(s′).
+    That is worth horizon · Σ rate(s′) · E[max(0, X(s′) − g(s′))], and costs E[exp g(s)] − 1 per run.
     """
-    rows, allowed, future, noise = _demand(series, belief)
-    if not len(rows):
+    if not (streams := list(_streams(series, belief))):
         return []
-    mean, covariance, actions = belief.mean[rows], belief.covariance, np.arange(len(belief.actions))
-    leaders = np.where(allowed, mean, np.inf).argmin(axis=1)
-    gap = (mean - mean[np.arange(len(rows)), leaders][:, None]).T
+    rows, rate, noise = (np.array(column) for column in zip(*((s.row, s.rate, s.noise) for s in streams), strict=True))
+    offered = {mask: [action in mask for action in belief.actions] for mask in {stream.mask for stream in streams}}
+    rival = np.array([offered[stream.mask] for stream in streams]).T
+    mean, covariance, each = belief.mean[rows].T, belief.covariance, np.arange(len(rows))
+    leaders = np.where(rival & belief.proven()[:, None], mean, np.inf).argmin(axis=0)
+    rival[leaders, each] = False
+    gap = np.maximum(mean - mean[leaders, each], 0)
 
-    # Indexed by [action, the row that gains, the row that is tried].
-    own = covariance.diagonal(axis1=1, axis2=3).transpose(2, 0, 1)[:, rows][:, :, rows]
+    # Indexed by [action, the stream that gains, the stream that is tried].
+    own = covariance.diagonal(axis1=1, axis2=3)[rows[:, None], rows].transpose(2, 0, 1)
     with_leader = covariance[rows, leaders][:, rows].transpose(2, 0, 1)
-    variance, shared = own.diagonal(axis1=1, axis2=2), with_leader.diagonal(axis1=1, axis2=2)
-    gap_variance = (variance - 2 * shared + covariance[rows, leaders, rows, leaders]).clip(0)
-    cost = RUNS[:, None, None] * (np.expm1((gap + gap_variance / 2).clip(0, 20)) + LEAST_COST * 0.1)
+    variance, shared = own[:, each, each], with_leader[:, each, each]
+    gap_variance = variance - 2 * shared + covariance[rows, leaders, rows, leaders]
 
-    spread = np.sqrt(variance + noise / RUNS[:, None, None])[:, :, None, :]
-    rival = (allowed & (actions != leaders[:, None])).T
-    improvement = expected_improvement(gap[:, :, None], np.abs(own - with_leader) / spread)
-    value = ((rival * future)[:, None, :] @ improvement)[:, :, 0]
+    # Indexed by [length of trial, action, the stream that is tried].
+    runs = RUNS[:, None, None]
+    expected = np.expm1(np.minimum(gap, 20) + np.minimum(gap_variance, 1) / 2)
+    cost = runs * (np.maximum(expected, [[_danger(excesses)] for excesses in belief.excesses]) + LEAST_COST)
+    moves = (own - with_leader) ** 2 / (variance + noise / runs)[:, :, None, :]
+    saving = ((rival * rate)[:, None, :] @ expected_improvement(gap[:, :, None], moves))[:, :, 0]
+    horizon = FIRST_HORIZON + HORIZON_GROWTH * (series.now - (0 if series.returned else series.changed))
+    merit = rival * (horizon * saving - cost) / cost**THRIFT
 
-    merit = np.where(rival & (value > cost) & (future > 1), (value - cost) / (cost + LEAST_COST) ** THRIFT, 0)
-    merit = merit.transpose(1, 0, 2).reshape(len(actions), -1)
-    trials = []
-    for action in np.argsort(-merit.max(axis=1)).tolist():
-        if merit[action].any() and belief.actions[action] not in busy:
-            runs, row = divmod(int(merit[action].argmax()), len(rows))
-            trials.append(Trial(belief.buckets[rows[row]], belief.actions[action], int(RUNS[runs])))
-    return trials[:AT_ONCE]
+    trials: list[Trial] = []
+    for column in np.argsort(-merit.max(axis=(0, 2))).tolist():
+        length, stream = divmod(int(merit[:, column].argmax()), len(rows))
+        best, action = (length, column, stream), belief.actions[column]
+        if merit[best] <= 0:
+            break
+        if action not in busy and (not trials or saving[best] > WAITING * cost[best]):
+            trials.append(Trial(belief.buckets[rows[stream]], action, int(RUNS[length])))
+    return trials
 
 
 def recovery_check(series: Series, belief: Belief) -> tuple[Trial, float] | None:
@@ -66,23 +84,25 @@ def recovery_check(series: Series, belief: Belief) -> tuple[Trial, float] | None
     Checking every T rounds at cost c, when a recovery comes with chance h a round and is worth G a round,
     loses c/T + h·G·T/2, which is least at T = √(2c / hG).
     """
+    if not series.changes:
+        return None
     worth, checks = 0.0, []
-    for index, means in zip(belief.buckets, belief.mean.tolist(), strict=True):
+    for row, mask, rate, noise in _streams(series, belief):
+        index = belief.buckets[row]
         bucket = series.buckets[index]
-        if not bucket.former or not bucket.masks or series.now - bucket.asked > 10:
+        present = {a: y for a, y in zip(belief.actions, belief.mean[row].tolist(), strict=True) if a in mask}
+        former = {a: y for a, (y, _) in series.estimates(bucket, bucket.former).items() if a in mask}
+        if not former:
             continue
-        present = {action: y for action, y in zip(belief.actions, means, strict=True) if action in bucket.masks[-1]}
         leader = min(present, key=present.__getitem__)
-        former = {action: y for action, (y, _) in series.estimates(bucket, bucket.former).items() if action in present}
-        if former:
-            worth += max(math.expm1(former.get(leader, present[leader]) - min(former.values())), 0)
-        visible = max(4.5 * math.sqrt(series.noise_in(bucket)), 0.15)
+        worth += rate * math.expm1(min(max(former.get(leader, present[leader]) - min(former.values()), 0), 2))
+        visible = max(4.5 * math.sqrt(noise), 0.12)
         checks += [
             (math.expm1(present[action] - present[leader]), index, action)
             for action, y in former.items()
-            if action in bucket.cells and present[action] - y > visible
+            if action in bucket.cells and bucket.cells[action].runs > 1 and present[action] - y > visible
         ]
-    if not checks or not worth or not series.changes:
+    if not checks or not worth:
         return None
     cost, index, action = min(checks)
     if not cost:  # A slowed action still leads somewhere, and will show its recovery for free.
@@ -91,17 +111,17 @@ def recovery_check(series: Series, belief: Belief) -> tuple[Trial, float] | None
     return Trial(index, action, 1), math.sqrt(2 * cost / (hazard * worth))
 
 
-def _demand(series: Series, belief: Belief) -> tuple[np.ndarray, ...]:
-    """One row for each bucket and mask in use: its bucket, allowed actions, expected future requests and noise."""
-    rows, allowed, future, noise = [], [], [], []
+def _danger(excesses: list[float]) -> float:
+    """The cost to expect of an action that was a disaster wherever it ran, which no normal belief would foresee."""
+    least = min(excesses, default=0)
+    return math.expm1(least) * (1 - 0.5 ** len(excesses)) if least > ABSURD else 0.0
+
+
+def _streams(series: Series, belief: Belief) -> Iterator[Stream]:
     for row, index in enumerate(belief.buckets):
         bucket = series.buckets[index]
-        rate = bucket.requests / (series.now - bucket.born + 1)
-        missed = rate * (series.now - bucket.asked)
-        horizon = FIRST_HORIZON + HORIZON_GROWTH * (series.now - (0 if series.returned else series.changed))
-        for mask in bucket.masks:
-            rows.append(row)
-            allowed.append([action in mask for action in belief.actions])
-            future.append(rate * horizon / len(bucket.masks) * 0.5 ** max(missed - 3, 0))
-            noise.append(series.noise_in(bucket))
-    return np.array(rows), np.array(allowed), np.array(future), np.array(noise)
+        for demand in bucket.demands:
+            rate = bucket.requests / (series.now - bucket.born + 1) / len(bucket.demands)
+            missed = rate * (series.now - demand.asked)
+            if missed < 8:
+                yield Stream(row, demand.mask, rate * 0.5 ** max(missed - 3, 0), series.noise_in(bucket))

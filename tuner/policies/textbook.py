@@ -94,7 +94,7 @@ class TextbookPolicy(Policy):
         bandwidth = algbw_from_time(context.size_bytes, time_us)
         reward = bandwidth if self.settings.reward == "bandwidth" else math.log(bandwidth)
         bandit = self._bandit(context)
-        bandit.update(self.settings, ACTIONS.index(choice.action), reward, _allowed(context))
+        bandit.update(self.settings, choice.action.number, reward, _allowed(context))
         self.bandits.setdefault(context.collective, {})[locate(context.size_bytes)[0]] = bandit
 
     def _bandit(self, context: Context) -> GradientBandit:

@@ -1,0 +1,90 @@
+"""Time lost by each policy on random simulated clusters, and how often the interval on the gain holds the truth.
+
+The default policy's constants were chosen on clusters with seeds from 500,000 up. These start at 0.
+"""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+
+import numpy as np
+
+from simulators.family import random_cluster
+from simulators.job import run
+from simulators.scenarios import SCENARIOS, scenario
+from simulators.tuners import LocalTuner
+from tuner import policies
+from tuner.context import locate
+from tuner.evidence.appraisal import Appraisal, gain
+
+CONTENDERS = {
+    "default policy": {"name": "default"},
+    "UCB1 0.03": {"name": "ucb1", "width": 0.03},
+    "UCB1 0.1": {"name": "ucb1", "width": 0.1},
+    "Thompson 0.02": {"name": "thompson", "noise": 0.02},
+    "Thompson 0.05": {"name": "thompson", "noise": 0.05},
+    "sweep, then fix": {"name": "sweep"},
+    "ε-greedy 0.01": {"name": "epsilon_greedy"},
+    "PPO": {"name": "ppo"},
+    "textbook, log, α = 2": {"name": "textbook", "reward": "log_bandwidth", "step_size": 2},
+    "always default": {"name": "always_default"},
+}
+
+
+def play(case):
+    """The loss in each round, and whether the interval covered the true gain."""
+    contender, name, seed, rounds = case
+    policy, cluster = policies.create(policies.SETTINGS.validate_python(CONTENDERS[contender])), random_cluster(seed)
+    played = run(scenario(name, cluster, seed, rounds), LocalTuner(policy, seed), seed)
+    table = {locate(size)[0]: action for size, action in zip(played.final.sizes, played.learned, strict=True)}
+    believed = gain(Appraisal(policy.evidence[cluster.collective]).share(table))
+    truth = played.final.times_us[:, 0].sum() / played.learned_times().sum() - 1
+    return played.losses, believed.low - 1e-9 <= truth <= believed.high + 1e-9
+
+
+def score(losses, axis):
+    """The geometric mean, in per cent. Runs under 0.1% count as 0.1%, so that none can carry the mean."""
+    return np.exp(np.log((100 * losses).clip(0.1)).mean(axis=axis))
+
+
+def plot(curves, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for contender, curve in sorted(curves.items(), key=lambda item: -item[1][-1]):
+        axes.plot(
+            1 + np.arange(len(curve)), curve, label=contender, linewidth=3 if contender == "default policy" else 1
+        )
+    axes.set(xlabel="round", ylabel="time over the best action so far (%)", yscale="log", xlim=(1, len(curve)))
+    axes.set_title("Time lost while learning (simulated)")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.grid(alpha=0.3, which="both")
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clusters", type=int, default=100)
+    parser.add_argument("--rounds", type=int, default=300)
+    parser.add_argument("--plot", metavar="FILE.png")
+    options = parser.parse_args()
+
+    print("| policy |", " | ".join(SCENARIOS), "| all | arithmetic mean | intervals that held |")
+    print("|---" * (len(SCENARIOS) + 4) + "|")
+    curves = {}
+    with ProcessPoolExecutor() as pool:
+        for contender in CONTENDERS:
+            cases = product([contender], SCENARIOS, range(options.clusters), [options.rounds])
+            losses, covered = map(np.array, zip(*pool.map(play, cases, chunksize=10), strict=True))
+            curves[contender] = score(losses.cumsum(axis=1) / np.arange(1, options.rounds + 1), axis=0)
+            by_scenario = score(losses.mean(axis=1).reshape(len(SCENARIOS), -1), axis=1)
+            cells = [f"{value:.2f}" for value in (*by_scenario, curves[contender][-1], 100 * losses.mean())]
+            print(f"| {contender} |", " | ".join(cells), f"| {covered.mean():.0%} |", flush=True)
+    if options.plot:
+        plot(curves, options.plot)
+
+
+if __name__ == "__main__":
+    main()
