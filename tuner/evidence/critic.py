@@ -12,6 +12,7 @@ from tuner.evidence.series import Series
 from tuner.vocabulary import ACTIONS, Action
 
 DOUBT = 0.12  # A lone sample may be a stall: its deviation grows by this share of its distance from the best.
+TRUST = 3.0  # How many measured cells the prior's scale is worth.
 FAR = 1.0  # Beyond this distance in log time, a slow action says little more about its relatives.
 
 
@@ -77,9 +78,13 @@ def believe(series: Series, far: float | None = None) -> Belief:
             gram += stepped[:, seen] * ~former
             cross += stepped
             covariance += step
-        gain = np.linalg.inv(gram + np.diag(variances)) @ cross
-        mean = mean + (ys - mean[seen]) @ gain
+        precision, residuals = np.linalg.inv(gram + np.diag(variances)), ys - mean[seen]
+        gain = precision @ cross
+        mean = mean + residuals @ gain
         covariance -= cross.T @ gain
+        # As in a Student's t process: a cluster that has defied the prior so far is expected to do so again.
+        surprise = (TRUST + residuals @ precision @ residuals) / (TRUST + len(seen) - len(fastest))
+        covariance *= min(max(surprise, 0.5), 4)
     shape = (len(indices), len(actions))
     floors = np.array([fastest.get(index, 0.0) for index in indices])
     mean = mean.reshape(shape) + floors[:, None]
