@@ -167,10 +167,14 @@ class Client:
         """What has been measured and learned for a workload, given itself or its id."""
         return self._call("GET", _path(workload), read=dict)
 
-    def lookup(self, workload: Workload | str, key: str) -> list[Json]:
-        """The decisions that answered a key, with their rewards."""
-        path = f"{_path(workload)}/decisions?{urlencode({'key': key})}"
+    def lookup(self, workload: Workload | str, key: str | None = None, *, limit: int = 100) -> list[Json]:
+        """The decisions that answered a key, with their rewards; without a key, the latest, newest first."""
+        path = f"{_path(workload)}/decisions?{urlencode({'limit': limit} if key is None else {'key': key})}"
         return self._call("GET", path, read=lambda reply: list(reply["decisions"]))
+
+    def export(self, *workloads: str) -> Json:
+        """The actions that have been shown to beat `default`, for the workloads with these names or ids."""
+        return self._call("GET", f"/v1/export?{urlencode({'workload': workloads}, doseq=True)}", read=dict)
 
     def set_policy(self, workload: Workload, name: str, **settings: object) -> None:
         """Choose a workload's policy, creating the workload if it is new. Its measurements are kept."""

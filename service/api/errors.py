@@ -12,7 +12,7 @@ from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 
 from service.api.replies import Error, Problem
-from tuner.errors import KeyConflictError, NotFoundError, UnavailableError
+from tuner.errors import InvalidInputError, KeyConflictError, NotFoundError, TunerError, UnavailableError
 
 MAX_BODY_BYTES = 2**21
 
@@ -76,8 +76,9 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(NotFoundError)
     @app.exception_handler(KeyConflictError)
-    async def declined(_: Request, error: Exception) -> Response:
-        return _reply(404 if isinstance(error, NotFoundError) else 409, Error(message=str(error)))
+    @app.exception_handler(InvalidInputError)
+    async def declined(_: Request, error: TunerError) -> Response:
+        return _reply({NotFoundError: 404, KeyConflictError: 409}.get(type(error), 422), Error(message=str(error)))
 
     @app.exception_handler(UnavailableError)
     async def unavailable(_: Request, error: UnavailableError) -> Response:

@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
+from service.core.export import LaunchChoice, Row
 from service.core.inspection import Findings, SizeView
 from service.records import Entry, Stamp, WorkloadRecord
 from tuner.evidence.appraisal import Gain
@@ -80,6 +81,12 @@ class Detail(Summary):
     changes: int
     """How many times the cluster's timings were seen to shift."""
     sizes: list[SizeView]
+
+
+class Export(Reply):
+    workloads: list[Summary]
+    rows: list[Row]
+    launch: list[LaunchChoice]
 
 
 class LoggedDecision(Decision):

@@ -6,10 +6,11 @@ from fastapi import APIRouter, Query
 
 from service.api.bodies import Name, PolicyBody, Text
 from service.api.errors import JsonRoute, documented
-from service.api.replies import Detail, Log, LoggedDecision, Summaries, Summary
+from service.api.replies import Detail, Export, Log, LoggedDecision, Summaries, Summary
 from service.core import operations
+from service.core.export import export
 from service.core.inspection import inspect
-from service.core.session import existing, load
+from service.core.session import existing, load, named
 from service.core.writer import Writer
 from tuner.errors import NotFoundError
 from tuner.vocabulary import MAX_BATCH
@@ -56,6 +57,18 @@ def routes(writer: Writer) -> APIRouter:
             else:
                 raise NotFoundError(f"key: {key!r} has not been answered for this workload")
         return Log(decisions=[LoggedDecision.of(entry) for entry in entries])
+
+    @router.get("/export", responses=missing)
+    def export_tables(workload: Annotated[list[Name], Query(max_length=64, description="A name or an id.")]) -> Export:
+        """The actions that surely beat `default`: by range of sizes, and as one choice for each collective.
+
+        Workloads of equal nodes and ranks that would claim the same sizes are refused, and listed.
+        """
+        with database.read() as store:
+            records = {record.id: record for wanted in workload for record in named(store, wanted)}
+            lives = [load(store, record) for record in records.values()]
+        rows, launch = export(lives)
+        return Export(workloads=[Summary.of(live.record) for live in lives], rows=rows, launch=launch)
 
     @router.post("/workloads/{workload_id}/reset", responses=missing)
     async def reset_workload(workload_id: Name) -> Summary:

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from service.cli import serve, simulate, status
+from service.cli import export, serve, simulate, status
 from tuner.errors import TunerError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (simulate.demo, serve.serve, simulate.simulate, status.status):
+for command in (simulate.demo, serve.serve, simulate.simulate, status.status, export.export, export.plugin_path):
     app.command()(command)
 
 

@@ -2,13 +2,14 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
 from typer import Option
 
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
+UrlOption = Annotated[str, Option(envvar="TUNER_URL", help="The service.")]
 
 UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
@@ -49,3 +50,7 @@ def size(size_bytes: int) -> str:
 
 def percent(share: float, signed: bool = False) -> str:
     return f"{share:+z.1%}" if signed else f"{share:z.2%}"
+
+
+def interval(gain: Mapping[str, float]) -> str:
+    return "{} ({} to {})".format(*(percent(gain[name], signed=True) for name in ("estimate", "low", "high")))

@@ -2,16 +2,16 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
-from service.cli.display import JsonFlag, percent, print_json, print_table, size
+from service.cli.display import JsonFlag, UrlOption, interval, percent, print_json, print_table, size
 from tuner.client import DEFAULT_URL, Client, Json
 from tuner.errors import NotFoundError
 
 
 def status(
     workload: Annotated[str | None, Argument(help="A name or an id. Without one, list every workload.")] = None,
-    url: Annotated[str, Option(envvar="TUNER_URL", help="The service.")] = DEFAULT_URL,
+    url: UrlOption = DEFAULT_URL,
     as_json: JsonFlag = False,
 ) -> None:
     """Show what a running service has learned."""
@@ -49,7 +49,9 @@ def _print_detail(w: Json) -> None:
     print(f"{w['name']} ({w['id']}): nodes={w['nodes']} ranks={w['ranks']} {_fingerprint(w)}".rstrip())
     print(f"Policy {w['policy']['name']}: {w['decisions']} decisions, {w['rewards']} rewards, {w['changes']} changes.")
     if w["gain"]:
-        print(f"Gain over default: {_gain(w['gain'])}. Exploring has cost {percent(w['exploring_cost'] or 0)} so far.")
+        print(
+            f"Gain over default: {interval(w['gain'])}. Exploring has cost {percent(w['exploring_cost'] or 0)} so far."
+        )
     for collective, actions in w["failed"].items():
         print(f"Withheld from {collective} after failing: {', '.join(actions)}")
     columns = ["collective", ">size", "leader", ">busbw", ">rewards", ">gain (95% interval)", "settled"]
@@ -64,13 +66,9 @@ def _size_row(view: Json) -> list[object]:
         view["leader"],
         f"{busbw:.4g}" if busbw else "",
         sum(action["rewards"] for action in view["actions"]),
-        _gain(view["gain"]) if view["gain"] and view["leader"] != "default" else "",
+        interval(view["gain"]) if view["gain"] and view["leader"] != "default" else "",
         "yes" if view["settled"] else "no",
     ]
-
-
-def _gain(gain: Json) -> str:
-    return "{} ({} to {})".format(*(percent(gain[name], signed=True) for name in ("estimate", "low", "high")))
 
 
 def _fingerprint(workload: Json) -> str:

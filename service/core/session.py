@@ -54,6 +54,14 @@ def existing(store: Store, workload_id: str) -> WorkloadRecord:
     return record
 
 
+def named(store: Store, name_or_id: str) -> list[WorkloadRecord]:
+    if records := store.workloads(name_or_id, after="", limit=None):
+        return records
+    if (record := store.workload(name_or_id)) and not record.deleted:
+        return [record]
+    raise NotFoundError(f"no workload has the name or id {name_or_id!r}")
+
+
 class Session:
     """One write transaction. It takes workloads out of the cache, and only a commit puts them back.
 

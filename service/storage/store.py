@@ -41,7 +41,7 @@ class Store:
         row = self.connection.execute(select(workloads).where(workloads.c.id == id_)).first()
         return _record(row) if row else None
 
-    def workloads(self, name: str | None, after: str, limit: int) -> list[WorkloadRecord]:
+    def workloads(self, name: str | None, after: str, limit: int | None) -> list[WorkloadRecord]:
         query = select(workloads).where(~workloads.c.deleted, workloads.c.id > after)
         if name is not None:
             query = query.where(workloads.c.name == name)

@@ -1,0 +1,91 @@
+"""`nccl-tuner export` and `nccl-tuner plugin-path`."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from service.cli.display import UrlOption, interval
+from tuner.client import DEFAULT_URL, Client, Json
+from tuner.errors import InvalidInputError
+from tuner.plugin import library_path
+from tuner.vocabulary import Algorithm
+
+
+class Format(StrEnum):
+    PLUGIN = "plugin"
+    JSON = "json"
+    ENV = "env"
+
+
+def export(
+    workloads: Annotated[list[str], Argument(metavar="NAME...", help="Workloads, by name or id.")],
+    url: UrlOption = DEFAULT_URL,
+    format_: Annotated[
+        Format, Option("--format", help="env is one choice per launch, with no plugin.")
+    ] = Format.PLUGIN,
+    output: Annotated[Path | None, Option(help="Replace this file in one step, so no job reads half of it.")] = None,
+) -> None:
+    """Print what has been learned, for jobs that run without the service."""
+    with Client(url, retries=0, timeout=60) as client:
+        learned = client.export(*workloads)
+    write = {Format.PLUGIN: _table, Format.JSON: _json, Format.ENV: _variables}[format_]
+    text = "".join(f"{line}\n" for line in write(learned))
+    if output is None:
+        sys.stdout.write(text)
+        return
+    draft = Path(f"{output}.{os.getpid()}.tmp")
+    try:
+        draft.write_text(text)
+        draft.replace(output)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise InvalidInputError(f"cannot write {output}: {error.strerror}") from None
+
+
+def plugin_path() -> None:
+    """Print the path of the library to name in NCCL_TUNER_PLUGIN."""
+    print(library_path())
+
+
+def _json(learned: Json) -> Iterator[str]:
+    yield json.dumps(learned, indent=2)
+
+
+def _table(learned: Json) -> Iterator[str]:
+    yield "# For the nccl-tuner plugin. Do not give this to NVIDIA's example tuner:"
+    yield "# it drops to one channel wherever no row matches."
+    yield from _sources(learned)
+    yield "# collective,min_bytes,max_bytes,algorithm,protocol,channels,nodes,ranks"
+    for row in learned["rows"]:
+        yield f"# Gain over default: {interval(row['gain'])}"
+        fields = row["collective"], row["min_bytes"], row["max_bytes"], *row["action"].split("/"), 0
+        yield ",".join(map(str, (*fields, row["nodes"], row["ranks"])))
+    if not learned["rows"]:
+        yield "# No action has been shown to beat NCCL's own choice."
+
+
+def _variables(learned: Json) -> Iterator[str]:
+    """Each variable names the general set first. Naming LL128, or any `^`, would skip NCCL's check that it is safe."""
+    yield from _sources(learned)
+    if not (choices := learned["launch"]):
+        yield "# No single safe pair has been shown to beat NCCL's own choices. The plugin can choose for each size."
+        return
+    yield "# For NCCL 2.24 or later. This turns LL128 off for every collective."
+    algorithms, protocols = [",".join(name.replace("_", "") for name in Algorithm)], ["ll,simple"]
+    for choice in choices:
+        yield f"# {choice['collective']} gains {interval(choice['gain'])} over default."
+        for names, name in zip((algorithms, protocols), choice["action"].split("/"), strict=True):
+            names.append(f"{choice['collective']}:{name}")
+    yield f"export NCCL_ALGO='{';'.join(algorithms)}'"
+    yield f"export NCCL_PROTO='{';'.join(protocols)}'"
+
+
+def _sources(learned: Json) -> Iterator[str]:
+    for workload in learned["workloads"]:
+        yield "# From " + json.dumps({key: workload[key] for key in ("id", "name", "nodes", "ranks", "fingerprint")})
