@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install lock
+.PHONY: demo test lint install torch lock
 
 demo: install
 	$(BIN)/nccl-tuner demo
@@ -21,6 +21,10 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements.lock --editable .
 	touch $@
+
+# The hook's tests are skipped without PyTorch.
+torch: install
+	$(BIN)/pip install --quiet torch==2.13.0
 
 # Needs uv.
 lock:

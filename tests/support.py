@@ -1,6 +1,7 @@
 """Ways to reach the product as its users do."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -27,6 +28,13 @@ def cli(*arguments, **options):
     return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
 
 
+def torchrun(ranks, *arguments):
+    """The command and the environment for a job on this machine."""
+    launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", f"--nproc-per-node={ranks}"
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("NCCL_", "TUNER_"))}
+    return [sys.executable, *launcher, *map(str, arguments)], env | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
 def http(method, url, body=None, content_type="application/json"):
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     with urllib3.PoolManager(retries=False, timeout=60) as pool:
@@ -34,9 +42,11 @@ def http(method, url, body=None, content_type="application/json"):
 
 
 @contextmanager
-def serving(db):
+def serving(db, port=0):
     """`nccl-tuner serve` in its own process, which is killed without warning at the end."""
-    with subprocess.Popen([COMMAND, "serve", "--db", db, "--port", "0"], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [COMMAND, "serve", "--db", db, "--port", str(port)], stdout=subprocess.PIPE, text=True
+    ) as process:
         try:
             yield process, re.search(r"http://\S+", process.stdout.readline())[0]
         finally:

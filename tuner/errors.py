@@ -21,5 +21,9 @@ class UnavailableError(TunerError):
     """The service or its database did not answer. The call may or may not have taken effect."""
 
 
+class LostRankError(TunerError):
+    """Other ranks may be switching to a table that this one never received. Going on could hang the job."""
+
+
 class BadReplyError(TunerError):
     """Something answered, but not as the API says it must. Do not act on it."""

@@ -1,5 +1,6 @@
 /* A stand-in for NCCL: it opens the plugins as NCCL does and drives them in NCCL's order, with a proxy thread for
  * each communicator. It shares no header with the plugin, and writes events by offset, so it checks the ABI too. */
+#define _GNU_SOURCE
 #include "host.h"
 
 #include <dlfcn.h>
@@ -113,6 +114,7 @@ struct comm *host_create(int tuner_version, int profiler_version, uint64_t id, i
   *c = (struct comm){.profiler_version = profiler_version, .ranks = ranks, .rank = rank, .now_ns = 1000000,
                      .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
   pthread_create(&c->proxy, NULL, proxy, c);
+  pthread_setname_np(c->proxy, "proxy");
   *logged = 0;
   if ((c->profiler = open_plugin("NCCL_PROFILER_PLUGIN", "ncclProfiler_v", profiler_version, &c->profiler_library))) {
     if (profiler_version == 4)
