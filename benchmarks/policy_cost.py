@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 
-from simulators.latency import CLUSTERS
+from simulators.clusters import CLUSTERS
 from tuner import policies
 from tuner.context import Context
 from tuner.policies.default import DefaultPolicy

@@ -1,16 +1,19 @@
 """Time lost by each policy on random simulated clusters, and how often the interval on the gain holds the truth.
 
-The default policy's constants were chosen on clusters with seeds from 500,000 up. These start at 0.
+The default policy's constants were not chosen on these clusters.
 """
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 
 from simulators.family import random_cluster
 from simulators.job import run
+from simulators.report.blocks import Chart
+from simulators.report.charts import svg
 from simulators.scenarios import SCENARIOS, scenario
 from simulators.tuners import LocalTuner
 from tuner import policies
@@ -47,28 +50,11 @@ def score(losses, axis):
     return np.exp(np.log((100 * losses).clip(0.1)).mean(axis=axis))
 
 
-def plot(curves, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for contender, curve in sorted(curves.items(), key=lambda item: -item[1][-1]):
-        axes.plot(
-            1 + np.arange(len(curve)), curve, label=contender, linewidth=3 if contender == "default policy" else 1
-        )
-    axes.set(xlabel="round", ylabel="time over the best action so far (%)", yscale="log", xlim=(1, len(curve)))
-    axes.set_title("Time lost while learning (simulated)")
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.grid(alpha=0.3, which="both")
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(path, dpi=110)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clusters", type=int, default=100)
     parser.add_argument("--rounds", type=int, default=300)
-    parser.add_argument("--plot", metavar="FILE.png")
+    parser.add_argument("--plot", metavar="FILE.svg")
     options = parser.parse_args()
 
     print("| policy |", " | ".join(SCENARIOS), "| all | arithmetic mean | intervals that held |")
@@ -83,7 +69,11 @@ def main():
             cells = [f"{value:.2f}" for value in (*by_scenario, curves[contender][-1], 100 * losses.mean())]
             print(f"| {contender} |", " | ".join(cells), f"| {covered.mean():.0%} |", flush=True)
     if options.plot:
-        plot(curves, options.plot)
+        lines = {name: dict(enumerate(curve.tolist(), 1)) for name, curve in curves.items()}
+        chart = Chart(
+            "Time lost while learning (simulated)", "round", "% over the best action, so far", lines, "default policy"
+        )
+        Path(options.plot).write_text(svg(chart))
 
 
 if __name__ == "__main__":

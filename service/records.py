@@ -61,6 +61,13 @@ class Answer(NamedTuple):
     size: int
 
 
+class Imported(NamedTuple):
+    collective: Collective
+    size_bytes: int
+    action: Action
+    time_us: float
+
+
 @dataclass
 class WorkloadRecord:
     id: str

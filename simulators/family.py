@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from simulators.latency import Cluster
+from simulators.clusters import Cluster
+from simulators.cost_model import AMPERE, BLACKWELL, HOPPER, Graph, Topology
 from simulators.timings import Timings
 from tuner.evidence.prior import Array
 from tuner.vocabulary import Algorithm, Collective, Protocol
@@ -15,25 +16,13 @@ def random_cluster(seed: int) -> Timings:
     rng = np.random.default_rng([seed, 7])
     nodes = int(rng.choice([1, 1, 1, 2, 2, 4, 16]))
     collective = Collective.ALLREDUCE if rng.random() < 0.7 else Collective.ALLGATHER
-    nvlink = collective is Collective.ALLGATHER or rng.random() < 0.85
-    cluster = Cluster(
-        description=f"random cluster {seed}",
-        nodes=nodes,
-        ranks=nodes * int(rng.choice([2, 4, 8, 8])),
-        busbw=float(np.exp(rng.uniform(np.log(6), np.log(700)))),
-        nvlink=nvlink,
-        nvls=nvlink and rng.random() < 0.35,
-        collnet=nodes > 1 and rng.random() < 0.35,
-    )
-    wrongness = rng.uniform(0.05, 0.3)
-    names = [*Algorithm, *Protocol, *cluster.actions(collective)[1:]]
-    surprises = {str(name): tuple(np.exp(wrongness * rng.standard_normal(2))) for name in names}
+    cluster = _hardware(rng, nodes, collective)
 
     count = int(rng.choice([1, 2, 4, 8, 12, 16, 18, 20, 22, 26, 30]))
     stride = 2 if count <= 12 and rng.random() < 0.5 else 1
     first = int(rng.integers(max(3, 14 - count), 34 - (count - 1) * stride))
     sizes = [2 ** (first + stride * i) for i in range(count)]
-    timings = replace(cluster, surprises=surprises).timings(collective, sizes)
+    timings = cluster.timings(collective, sizes)
 
     forced, rows = timings.times_us[:, 1:], np.arange(count)
     picked = timings.default_runs() - 1
@@ -43,6 +32,24 @@ def random_cluster(seed: int) -> Timings:
         forced, picked = forced[:, order], np.argsort(order)[picked]
     default = forced[rows, picked] * np.exp(rng.uniform(0, 0.025) * rng.standard_normal(count))
     return replace(timings, times_us=np.column_stack([default, forced]))
+
+
+def _hardware(rng: np.random.Generator, nodes: int, collective: Collective) -> Cluster:
+    busbw = float(np.exp(rng.uniform(np.log(6), np.log(700))))
+    gpu, channels = AMPERE if busbw < 150 else HOPPER if busbw < 450 else BLACKWELL, max(round(busbw / 24), 2)
+    ring = Graph(channels, busbw / channels, busbw / channels)
+    nvlink = collective is Collective.ALLGATHER or rng.random() < 0.85
+    offload = Graph(8, busbw / 7, busbw / 7)
+    nvls = offload if nvlink and gpu is not AMPERE and rng.random() < 0.8 else None
+    collnet = offload if rng.random() < 0.35 else None
+    topology = Topology(nodes, nodes * int(rng.choice([2, 4, 8, 8])), gpu, ring, None, nvls, collnet, nvlink)
+
+    # NCCL's model is off by a factor for each algorithm, another for each protocol, and a third for each pair.
+    pairs, wrongness = topology.actions(collective)[1:], rng.uniform(0.05, 0.3)
+    errors = {str(name): wrongness * rng.standard_normal(3) for name in (*Algorithm, *Protocol, *pairs)}
+    factors = {pair: np.exp(np.sum([errors[name] for name in (pair, *pair.split("/"))], axis=0)) for pair in pairs}
+    surprises = {str(pair): (slower, wider, max(knee, 0.6)) for pair, (slower, wider, knee) in factors.items()}
+    return Cluster("a random cluster", topology, surprises)
 
 
 def _blemishes(rng: np.random.Generator, shape: tuple[int, ...]) -> Array:

@@ -1,4 +1,4 @@
-"""Confidence intervals over seeds."""
+"""Confidence intervals."""
 
 import math
 import statistics
@@ -12,5 +12,8 @@ def mean_and_margin(values: Sequence[float]) -> tuple[float, float | None]:
     freedom = len(values) - 1
     if not freedom:
         return values[0], None
-    t = _T95[freedom - 1] if freedom <= len(_T95) else 1.96 + 2.37 / freedom + 3 / freedom**2
-    return statistics.fmean(values), t * statistics.stdev(values) / math.sqrt(len(values))
+    return statistics.fmean(values), student_95(freedom) * statistics.stdev(values) / math.sqrt(len(values))
+
+
+def student_95(freedom: int) -> float:
+    return _T95[freedom - 1] if freedom <= len(_T95) else 1.96 + 2.37 / freedom + 3 / freedom**2

@@ -41,11 +41,12 @@ class Run:
         columns = [self.final.actions.index(action) for action in self.learned]
         return self.final.times_us[np.arange(len(columns)), columns]
 
-    def break_even(self) -> int | None:
-        """The round from which tuning is ahead of `default` for good, exploring included."""
-        behind = np.flatnonzero(np.cumsum(self.default_losses - self.losses) <= 0)
-        first = int(behind[-1]) + 2 if len(behind) else 1
-        return first if first <= len(self.losses) else None
+
+def break_even(savings: Array) -> int | None:
+    """The round from which tuning is ahead of `default` for good, exploring included."""
+    behind = np.flatnonzero(np.cumsum(savings) <= 0)
+    first = int(behind[-1]) + 2 if len(behind) else 1
+    return first if first <= len(savings) else None
 
 
 def run(job: Job, tuner: Tuner, seed: int, on_round: Callable[[], object] = lambda: None) -> Run:

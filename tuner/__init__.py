@@ -1,6 +1,6 @@
 """What a training job imports. It loads no web stack, no SQL and no numpy."""
 
-from tuner.client import Client, Decision, Request, Reward
+from tuner.client import Client, Decision, Request, Reward, Time
 from tuner.errors import (
     BadReplyError,
     InvalidInputError,
@@ -29,6 +29,7 @@ __all__ = [
     "Request",
     "Reward",
     "Status",
+    "Time",
     "TunerError",
     "UnavailableError",
     "Workload",

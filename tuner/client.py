@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote, urlencode
 
 import urllib3
@@ -60,6 +62,15 @@ class Reward:
     algbw: float | None = None
     time_us: float | None = None
     outcome: str | None = None
+
+
+class Time(NamedTuple):
+    """A measurement that was made without a decision."""
+
+    collective: str
+    size_bytes: int
+    action: str
+    time_us: float
 
 
 class Client:
@@ -163,6 +174,12 @@ class Client:
             if len(page) < MAX_BATCH:
                 return found
 
+    def find(self, name_or_id: str) -> list[Json]:
+        """The workloads with this name, or the one with this id."""
+        with suppress(NotFoundError):
+            return self.workloads(name_or_id) or [self.inspect(name_or_id)]
+        raise NotFoundError(f"no workload has the name or id {name_or_id!r}")
+
     def inspect(self, workload: Workload | str) -> Json:
         """What has been measured and learned for a workload, given itself or its id."""
         return self._call("GET", _path(workload), read=dict)
@@ -171,6 +188,27 @@ class Client:
         """The decisions that answered a key, with their rewards; without a key, the latest, newest first."""
         path = f"{_path(workload)}/decisions?{urlencode({'limit': limit} if key is None else {'key': key})}"
         return self._call("GET", path, read=lambda reply: list(reply["decisions"]))
+
+    def history(self, workload: Workload | str) -> Iterator[Json]:
+        """Every decision with its reward, oldest first."""
+        after = ""
+        while True:
+            path = f"{_path(workload)}/decisions?{urlencode({'after': after, 'limit': MAX_BATCH})}"
+            yield from (page := self._call("GET", path, read=lambda reply: list(reply["decisions"])))
+            if len(page) < MAX_BATCH:
+                return
+            after = page[-1]["id"]
+
+    def teach(self, lessons: Mapping[Workload, Iterable[Time]]) -> list[Json]:
+        """Import measurements: all of them or none, and each only once."""
+        workloads = []
+        for workload, times in lessons.items():
+            grouped = defaultdict(list)
+            for collective, size_bytes, action, time_us in times:
+                grouped[collective, action].append((size_bytes, time_us))
+            measured = [{"collective": c, "action": a, "times": pairs} for (c, a), pairs in grouped.items()]
+            workloads.append({"workload": vars(workload), "measured": measured})
+        return self._call("POST", "/v1/imports", {"workloads": workloads}, read=lambda reply: list(reply["workloads"]))
 
     def export(self, *workloads: str) -> Json:
         """The actions that have been shown to beat `default`, for the workloads with these names or ids."""
@@ -193,7 +231,7 @@ class Client:
         self._call("DELETE", _path(workload), read=dict)
 
     def _call(self, method: str, path: str, body: Json | None = None, *, read: Callable[[Json], T]) -> T:
-        content = None if body is None else json.dumps(body, default=_plain).encode()
+        content = None if body is None else json.dumps(body, default=_plain, separators=(",", ":")).encode()
         try:
             response = self._pool.urlopen(method, self.url + path, body=content, redirect=False)
         except urllib3.exceptions.LocationValueError as error:

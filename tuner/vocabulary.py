@@ -42,6 +42,10 @@ class Collective(_Name):
     REDUCE = "reduce"
 
 
+TUNED = (Collective.ALLREDUCE, Collective.ALLGATHER, Collective.REDUCESCATTER)
+"""What a live job can measure. A broadcast's root or a reduce's leaf only fills buffers, so its time means nothing."""
+
+
 class Algorithm(_Name):
     RING = "ring"
     TREE = "tree"

@@ -1,11 +1,14 @@
 """What callers send. Types are strict and unknown fields are refused, so that a typo cannot pass for a default."""
 
+from collections import Counter
 from functools import lru_cache
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
+from service.core.imports import Lesson
 from service.core.tuning import Question, Report
+from service.records import Imported
 from tuner.context import Context
 from tuner.policies import PolicySettings
 from tuner.vocabulary import MAX_BATCH, MAX_SIZE_BYTES, Action, Collective, Outcome, mask_of
@@ -29,6 +32,7 @@ def _not_tiny(value: float) -> float:
 Name = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=_PRINTABLE)]
 Text = Annotated[str, StringConstraints(max_length=1024, pattern=_PRINTABLE)]
 Count = Annotated[int, Field(strict=True, ge=1, le=2**24)]
+Size = Annotated[int, Field(strict=True, ge=1, le=MAX_SIZE_BYTES)]
 Measurement = Annotated[float, Field(strict=True, gt=0, le=1e15, allow_inf_nan=False), AfterValidator(_not_tiny)]
 CollectiveName = Annotated[str, StringConstraints(max_length=64), _read_as(Collective)]
 ActionName = Annotated[str, StringConstraints(max_length=64), _read_as(Action)]
@@ -60,7 +64,7 @@ class WorkloadBody(Body):
 class RequestBody(Body):
     collective: CollectiveName = Field(examples=["allreduce"])
     """allreduce, allgather, reducescatter, broadcast or reduce, in any of NCCL's spellings."""
-    size_bytes: int = Field(strict=True, ge=1, le=MAX_SIZE_BYTES, examples=[26214400])
+    size_bytes: Size = Field(examples=[26214400])
     """The size that nccl-tests prints: for allgather and reducescatter, the total over ranks."""
     allowed: Annotated[list[ActionName], Field(max_length=64)] | None = Field(
         None, examples=[["default", "ring/simple", "tree/ll128"]]
@@ -114,3 +118,23 @@ class RewardsBody(Body):
 class PolicyBody(Body):
     workload: WorkloadBody
     policy: PolicySettings
+
+
+class TimesBody(Body):
+    collective: CollectiveName
+    action: ActionName
+    times: list[tuple[Size, Measurement]] = Field(min_length=1, examples=[[[1048576, 84.2], [2097152, 131.9]]])
+    """Pairs of size_bytes and time_us."""
+
+
+class LessonBody(Body):
+    workload: WorkloadBody
+    measured: list[TimesBody] = Field(min_length=1)
+
+    def lesson(self) -> Lesson:
+        times = (Imported(Collective(m.collective), s, Action(m.action), t) for m in self.measured for s, t in m.times)
+        return Lesson(self.workload.workload(), Counter(times))
+
+
+class ImportBody(Body):
+    workloads: list[LessonBody] = Field(min_length=1, max_length=MAX_BATCH)

@@ -83,6 +83,20 @@ class Detail(Summary):
     sizes: list[SizeView]
 
 
+class Taught(Reply):
+    id: str
+    name: str
+    nodes: int
+    ranks: int
+    new: int
+    repeated: int
+    """How many of the times had been imported before, and so were not counted again."""
+
+
+class Imports(Reply):
+    workloads: list[Taught]
+
+
 class Export(Reply):
     workloads: list[Summary]
     rows: list[Row]

@@ -4,15 +4,16 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from service.api.bodies import Name, PolicyBody, Text
+from service.api.bodies import ImportBody, Name, PolicyBody, Text
 from service.api.errors import JsonRoute, documented
-from service.api.replies import Detail, Export, Log, LoggedDecision, Summaries, Summary
-from service.core import operations
+from service.api.replies import Detail, Export, Imports, Log, LoggedDecision, Summaries, Summary, Taught
+from service.core import imports, operations
 from service.core.export import export
 from service.core.inspection import inspect
 from service.core.session import existing, load, named
 from service.core.writer import Writer
-from tuner.errors import NotFoundError
+from service.records import DecisionId
+from tuner.errors import InvalidInputError, NotFoundError
 from tuner.vocabulary import MAX_BATCH
 
 Limit = Annotated[int, Query(ge=1, le=MAX_BATCH)]
@@ -46,17 +47,39 @@ def routes(writer: Writer) -> APIRouter:
         return Detail.of(live.record, inspect(live))
 
     @router.get("/workloads/{workload_id}/decisions", responses=missing)
-    def look_up_decisions(workload_id: Name, key: Name | None = None, limit: Limit = 100) -> Log:
-        """The decisions that answered `key`, in request order; without a key, the latest `limit`, newest first."""
+    def look_up_decisions(
+        workload_id: Name, key: Name | None = None, after: Text | None = None, limit: Limit = 100
+    ) -> Log:
+        """The decisions that answered `key`, in request order. Or `limit` of them: the latest, newest first, or else
+        those that follow the id `after`, oldest first. An empty `after` starts from the beginning."""
         with database.read() as store:
             existing(store, workload_id)
-            if key is None:
+            if key is None and after is not None:
+                if not (last := DecisionId.parse(after)) and after:
+                    raise InvalidInputError("after: must be a decision's id, or empty")
+                entries = store.following(workload_id, last.stamp if last else 0, limit)
+            elif key is None:
                 entries = store.latest(workload_id, limit)
             elif answers := store.answers([(workload_id, key)]):
                 entries = store.entries_of(answers[0])
             else:
                 raise NotFoundError(f"key: {key!r} has not been answered for this workload")
         return Log(decisions=[LoggedDecision.of(entry) for entry in entries])
+
+    @router.post("/imports", responses=documented(413))
+    async def import_measurements(body: ImportBody) -> Imports:
+        """Teach workloads from times measured elsewhere: all of them, or none. Repeating the call changes nothing.
+
+        An import never widens what a job allows. Once a workload has rewards, an import only guides its exploring.
+        """
+        lessons = [workload.lesson() for workload in body.workloads]
+        results = await writer.operate(lambda session: imports.teach(session, lessons))
+        return Imports(
+            workloads=[
+                Taught(id=record.id, **vars(record.workload), new=new, repeated=lesson.times.total() - new)
+                for lesson, (record, new) in zip(lessons, results, strict=True)
+            ]
+        )
 
     @router.get("/export", responses=missing)
     def export_tables(workload: Annotated[list[Name], Query(max_length=64, description="A name or an id.")]) -> Export:

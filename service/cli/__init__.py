@@ -6,12 +6,16 @@ from typing import Annotated
 
 import typer
 
-from service.cli import export, serve, simulate, status
+from service.cli import export, logged, measured, replay, serve, simulate, status
 from tuner.errors import TunerError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (simulate.demo, serve.serve, simulate.simulate, status.status, export.export, export.plugin_path):
-    app.command()(command)
+_COMMANDS = (
+    *(simulate.demo, serve.serve, status.status, export.export, export.plugin_path),
+    *(measured.import_, measured.calibrate, simulate.simulate, replay.replay, logged.log, logged.evaluate),
+)
+for command in _COMMANDS:
+    app.command(command.__name__.strip("_").replace("_", "-"))(command)
 
 
 @app.callback(invoke_without_command=True)

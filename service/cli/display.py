@@ -1,39 +1,56 @@
-"""Tables, progress bars and numbers for the terminal."""
+"""Reports and progress bars for the terminal, and the options that many commands share."""
 
 import json
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from pathlib import Path
 
-from typer import Option
-
-JsonFlag = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
-UrlOption = Annotated[str, Option(envvar="TUNER_URL", help="The service.")]
-
-UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+from simulators.report.blocks import Block, Heading, Table
+from tuner.errors import InvalidInputError
 
 
 def print_json(content: object) -> None:
     print(json.dumps(content, indent=2))
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A column whose name starts with `>` is aligned to the right. Cells are text, never markup."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
+def note(*lines: str) -> None:
+    for line in lines:
+        print("note:", _printable(line), file=sys.stderr)
 
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for name in columns:
-        table.add_column(name.lstrip(">"), justify="right" if name.startswith(">") else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(str, row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(table)
+
+def show(blocks: Iterable[Block]) -> None:
+    for block in blocks:
+        if isinstance(block, Table):
+            _print_table(block)
+        elif isinstance(block, Heading):
+            print(f"\n{_printable(block.text)}")
+        elif isinstance(block, str):
+            print(_printable(block))
+
+
+def write_report(path: Path, title: str, blocks: Iterable[Block]) -> None:
+    from simulators.report.page import html
+
+    with progress("Writing the report", None):
+        write_whole(path, html(title, blocks))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """No reader sees half of the file, and a failure leaves the old one."""
+    draft = Path(f"{path}.{os.getpid()}.tmp")
+    try:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.replace(path)
+    except OSError as error:
+        if draft.exists():
+            draft.unlink()
+        raise InvalidInputError(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[], None]]:
+def progress(description: str, total: int | None) -> Iterator[Callable[[], None]]:
     """Yields a function to call after each step. The bar goes to standard error, and only on a terminal."""
     from rich.console import Console
     from rich.progress import Progress
@@ -43,14 +60,18 @@ def progress(description: str, total: int) -> Iterator[Callable[[], None]]:
         yield lambda: bar.advance(task)
 
 
-def size(size_bytes: int) -> str:
-    power = min((size_bytes.bit_length() - 1) // 10, len(UNITS) - 1)
-    return f"{size_bytes / 1024**power:.4g} {UNITS[power]}"
+def _print_table(content: Table) -> None:
+    from rich import box, table
+    from rich.console import Console
+
+    drawn = table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name in content.columns:
+        drawn.add_column(name.lstrip(">"), justify="right" if name.startswith(">") else "left", overflow="fold")
+    for row in content.rows:
+        drawn.add_row(*(_printable(str(cell)) for cell in row))
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(drawn)
 
 
-def percent(share: float, signed: bool = False) -> str:
-    return f"{share:+z.1%}" if signed else f"{share:z.2%}"
-
-
-def interval(gain: Mapping[str, float]) -> str:
-    return "{} ({} to {})".format(*(percent(gain[name], signed=True) for name in ("estimate", "low", "high")))
+def _printable(text: str) -> str:
+    """Text from a file must not drive the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,7 +1,6 @@
 """`nccl-tuner export` and `nccl-tuner plugin-path`."""
 
 import json
-import os
 import sys
 from collections.abc import Iterator
 from enum import StrEnum
@@ -10,9 +9,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from service.cli.display import UrlOption, interval
+from service.cli import options
+from service.cli.display import write_whole
+from simulators.report.blocks import interval
 from tuner.client import DEFAULT_URL, Client, Json
-from tuner.errors import InvalidInputError
 from tuner.plugin import library_path
 from tuner.vocabulary import Algorithm
 
@@ -25,7 +25,7 @@ class Format(StrEnum):
 
 def export(
     workloads: Annotated[list[str], Argument(metavar="NAME...", help="Workloads, by name or id.")],
-    url: UrlOption = DEFAULT_URL,
+    url: options.Url = DEFAULT_URL,
     format_: Annotated[
         Format, Option("--format", help="env is one choice per launch, with no plugin.")
     ] = Format.PLUGIN,
@@ -36,16 +36,7 @@ def export(
         learned = client.export(*workloads)
     write = {Format.PLUGIN: _table, Format.JSON: _json, Format.ENV: _variables}[format_]
     text = "".join(f"{line}\n" for line in write(learned))
-    if output is None:
-        sys.stdout.write(text)
-        return
-    draft = Path(f"{output}.{os.getpid()}.tmp")
-    try:
-        draft.write_text(text)
-        draft.replace(output)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise InvalidInputError(f"cannot write {output}: {error.strerror}") from None
+    write_whole(output, text) if output else sys.stdout.write(text)
 
 
 def plugin_path() -> None:

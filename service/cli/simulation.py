@@ -1,36 +1,36 @@
 """Runs the simulations that the command line asks for, and prints them."""
 
 import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import ValidationError
+import numpy as np
 
-from service.cli.display import percent, print_json, print_table, progress, size
+from service.cli import sources
+from service.cli.display import note, print_json, progress, show, write_report
+from simulators.calibration import Calibration
 from simulators.intervals import mean_and_margin
-from simulators.job import Job, Run, run
-from simulators.latency import CLUSTERS, SIZES
-from simulators.tables import read_table
+from simulators.job import Job, Run, break_even, run
+from simulators.measurements import Measurement, medians, only
+from simulators.report import sections
+from simulators.report.blocks import Block, Table, percent, size
 from simulators.timings import Timings
 from simulators.tuners import LocalTuner, RemoteTuner
-from tuner import Client, Collective, InvalidInputError, Workload, policies
+from tuner import Client, InvalidInputError, Workload, policies
 from tuner.client import Json
 from tuner.policies import PolicySettings
 
 
-def modelled(name: str, collective: Collective, sizes: Sequence[int] | None) -> tuple[str, Timings]:
-    if (cluster := CLUSTERS.get(name)) is None:
-        raise InvalidInputError(f"unknown cluster {name!r}: expected {', '.join(CLUSTERS)}")
-    return f"a model of {cluster.description}", cluster.timings(collective, sorted(set(sizes or SIZES)))
-
-
-def measured(path: Path, **wanted: object) -> tuple[str, Timings]:
-    table = read_table(path, **wanted)
-    for reason, count in table.left_out.items():
-        print(f"note: left out {count} rows: {reason}", file=sys.stderr)
-    return "a table of measured times", table.timings
+def measured(found: Sequence[Measurement], collective: str | None, nodes: int | None, ranks: int | None) -> Timings:
+    found = only(found, collective, nodes, ranks)
+    sources.note_unusable(found)
+    fitted = Calibration(found[0].shape, medians(found))
+    if not (sizes := fitted.spanned()):
+        raise InvalidInputError(f"no size lies within the measurements of each of {', '.join(fitted.actions)}")
+    if outside := sum(not sizes[0] <= m.size_bytes <= sizes[-1] for m in found if m.action):
+        note(f"{outside} times are at sizes beyond some action's measurements, and are not played")
+    return fitted.timings(sizes)
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,11 @@ class Simulation:
     url: str | None
     workload: str | None
 
-    def show(self, specs: Sequence[str], first_seed: int, seeds: int | None, as_json: bool) -> None:
-        names = [name for spec in specs for name in (policies.POLICIES if spec == "all" else [spec])]
-        chosen: dict[str, PolicySettings | None] = {name: _settings(name) for name in names}
-        chosen = chosen or {"default": None}  # With no --policy, a workload keeps the one it has.
+    def show(
+        self, specs: Sequence[str], first_seed: int, seeds: int | None, as_json: bool, report: Path | None
+    ) -> None:
+        # With no --policy, a workload keeps the one it has.
+        chosen: dict[str, PolicySettings | None] = {**sources.policy_settings(specs)} or {"default": None}
         seeds = seeds or (8 if len(chosen) > 1 else 1)
         runs = len(chosen) * seeds
         if self.workload and runs > 1:
@@ -56,13 +57,17 @@ class Simulation:
         cluster = self.job.cluster
         result: Json = {"simulated": True, "source": self.source, "collective": cluster.collective}
         result |= {"nodes": cluster.nodes, "ranks": cluster.ranks, "rounds": self.job.rounds, "seeds": seeds}
-        result |= _comparison(played) if runs > 1 else _single(*played.popitem()[1])
-        if as_json:
-            print_json(result)
-        else:
-            route = "over HTTP" if self.url else "in process"
-            print(f"Simulated: {self.job.rounds} rounds of {cluster.collective}, {route}, on {self.source}.")
-            (_print_comparison if runs > 1 else _print_single)(result)
+        result |= _comparison(played) if runs > 1 else _single(*next(iter(played.values())))
+        route = "over HTTP" if self.url else "in process"
+        blocks = [
+            f"Simulated: {self.job.rounds} rounds of {cluster.collective}, {route}, on {self.source}.",
+            *(_describe_comparison if runs > 1 else _describe_single)(result),
+        ]
+        if report:
+            losses = {name: np.mean([one.losses for one in ran], axis=0) for name, ran in played.items()}
+            curves = sections.learning_curves(losses) if len(chosen) > 1 else sections.race(self.job, known=losses)
+            write_report(report, "Simulation", [*blocks, curves, *sections.modelled(cluster.at(self.job.sizes))])
+        print_json(result) if as_json else show(blocks)
 
     def _play(self, settings: PolicySettings | None, seed: int, advance: Callable[[], None]) -> Run:
         if not self.url:
@@ -78,18 +83,6 @@ class Simulation:
             return run(self.job, RemoteTuner(client, workload), seed, advance)
 
 
-def _settings(spec: str) -> PolicySettings:
-    name, _, listed = spec.partition(":")
-    if name not in policies.POLICIES:
-        raise InvalidInputError(f"unknown policy {name!r}: expected all, {', '.join(policies.POLICIES)}")
-    pairs = [pair.partition("=") for pair in listed.split(",") if pair]
-    try:
-        return policies.SETTINGS.validate_python({k: None if v == "null" else v for k, _, v in pairs} | {"name": name})
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InvalidInputError(f"--policy {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-
-
 def _single(played: Run) -> Json:
     final, learned_us = played.final, played.learned_times()
     default_runs = [final.actions[column] for column in final.default_runs()]
@@ -99,7 +92,7 @@ def _single(played: Run) -> Json:
         "learned_over_best": final.over_best(learned_us),
         "time_lost": float(played.losses.mean()),
         "default_time_lost": float(played.default_losses.mean()),
-        "break_even_round": played.break_even(),
+        "break_even_round": break_even(played.default_losses - played.losses),
         "sizes": [
             {
                 "size_bytes": size_bytes,
@@ -115,8 +108,8 @@ def _single(played: Run) -> Json:
     }
 
 
-def _print_single(result: Json) -> None:
-    print_table(
+def _describe_single(result: Json) -> Iterator[Block]:
+    yield Table(
         [">size", "default", ">µs", "learned", ">µs", ">gain"],
         [
             (
@@ -131,11 +124,11 @@ def _print_single(result: Json) -> None:
         ],
     )
     default, learned = percent(result["default_over_best"]), percent(result["learned_over_best"])
-    print(f"Time over the best action (geometric mean over sizes): default {default}, learned {learned}.")
+    yield f"Time over the best action (geometric mean over sizes): default {default}, learned {learned}."
     lost, untuned = percent(result["time_lost"]), percent(result["default_time_lost"])
-    print(f"Cost of learning: {lost} over the best action during the run, against {untuned} with no tuning.")
+    yield f"Cost of learning: {lost} over the best action during the run, against {untuned} with no tuning."
     round_ = result["break_even_round"]
-    print(f"Tuning was ahead from round {round_}." if round_ else "Tuning had not paid for its exploring by the end.")
+    yield f"Tuning was ahead from round {round_}." if round_ else "Tuning had not paid for its exploring by the end."
 
 
 def _comparison(played: dict[str, list[Run]]) -> Json:
@@ -147,8 +140,8 @@ def _comparison(played: dict[str, list[Run]]) -> Json:
     return {"policies": sorted(rows, key=lambda row: row["time_lost"])}
 
 
-def _print_comparison(result: Json) -> None:
-    print_table(
+def _describe_comparison(result: Json) -> Iterator[Block]:
+    yield Table(
         ["policy", ">time lost", ">95% interval", ">learned table"],
         [
             (
@@ -160,4 +153,4 @@ def _print_comparison(result: Json) -> None:
             for row in result["policies"]
         ],
     )
-    print(f"Both are time over the best action: during the run, and at its end. Seeds: {result['seeds']}.")
+    yield f"Both are time over the best action: during the run, and at its end. Seeds: {result['seeds']}."

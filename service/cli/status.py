@@ -4,19 +4,20 @@ from typing import Annotated
 
 from typer import Argument
 
-from service.cli.display import JsonFlag, UrlOption, interval, percent, print_json, print_table, size
+from service.cli import options
+from service.cli.display import print_json, show
+from simulators.report.blocks import Table, interval, percent, size
 from tuner.client import DEFAULT_URL, Client, Json
-from tuner.errors import NotFoundError
 
 
 def status(
     workload: Annotated[str | None, Argument(help="A name or an id. Without one, list every workload.")] = None,
-    url: UrlOption = DEFAULT_URL,
-    as_json: JsonFlag = False,
+    url: options.Url = DEFAULT_URL,
+    as_json: options.JsonFlag = False,
 ) -> None:
     """Show what a running service has learned."""
     with Client(url, retries=0) as client:
-        found = _details(client, workload) if workload else client.workloads()
+        found = [client.inspect(w["id"]) for w in client.find(workload)] if workload else client.workloads()
     if as_json:
         print_json({"workloads": found})
     elif workload:
@@ -28,21 +29,15 @@ def status(
         print(f"No workloads yet. To make one: nccl-tuner simulate --url {url}")
 
 
-def _details(client: Client, name_or_id: str) -> list[Json]:
-    ids = [summary["id"] for summary in client.workloads(name_or_id)]
-    if not ids and not any(summary["id"] == name_or_id for summary in client.workloads()):
-        raise NotFoundError(f"no workload has the name or id {name_or_id!r}")
-    return [client.inspect(id_) for id_ in ids or [name_or_id]]
-
-
 def _print_list(workloads: list[Json]) -> None:
-    print_table(
+    table = Table(
         ["id", "name", ">nodes", ">ranks", "fingerprint", "policy", ">rewards"],
         [
             (w["id"], w["name"], w["nodes"], w["ranks"], _fingerprint(w), w["policy"]["name"], w["rewards"])
             for w in sorted(workloads, key=lambda w: (w["name"], w["nodes"], w["ranks"]))
         ],
     )
+    show([table])
 
 
 def _print_detail(w: Json) -> None:
@@ -55,7 +50,7 @@ def _print_detail(w: Json) -> None:
     for collective, actions in w["failed"].items():
         print(f"Withheld from {collective} after failing: {', '.join(actions)}")
     columns = ["collective", ">size", "leader", ">busbw", ">rewards", ">gain (95% interval)", "settled"]
-    print_table(columns, map(_size_row, w["sizes"]))
+    show([Table(columns, [*map(_size_row, w["sizes"])])])
 
 
 def _size_row(view: Json) -> list[object]:

@@ -48,8 +48,9 @@ class Evidence:
         self.masks: dict[int, Mask] = {}
         for index, bucket in sorted(self.appraisal.series.buckets.items()):
             if bucket.cells:
-                mask = bucket.demands[-1].mask if bucket.demands else mask_of(collective)
-                self.masks[index] = live.record.offered(Context(collective, 2**index, mask)).mask
+                self.masks[index] = live.record.offered(
+                    Context(collective, 2**index, bucket.latest_mask(collective))
+                ).mask
 
     @cached_property
     def winners(self) -> dict[int, Action]:

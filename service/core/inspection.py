@@ -50,7 +50,7 @@ def inspect(live: Live) -> Findings:
     shares, all_series = [], live.policy.evidence
     for collective in (collective for collective in Collective if collective in all_series):
         appraisal = Appraisal(all_series[collective])
-        asked = sorted(index for index, bucket in appraisal.series.buckets.items() if bucket.demands)
+        asked = sorted(index for index, bucket in appraisal.series.buckets.items() if bucket.demands or bucket.cells)
         views = {index: _size(live, collective, appraisal, index) for index in asked}
         sizes += views.values()
         if measured := {index: view.leader for index, view in views.items() if view.gain}:
@@ -66,12 +66,14 @@ def inspect(live: Live) -> Findings:
 
 def _size(live: Live, collective: Collective, appraisal: Appraisal, index: int) -> SizeView:
     policy, bucket = live.policy, appraisal.series.buckets[index]
-    context = live.record.offered(Context(collective, round(2**index * math.exp(bucket.x)), bucket.demands[-1].mask))
+    context = live.record.offered(
+        Context(collective, round(2**index * math.exp(bucket.x)), bucket.latest_mask(collective))
+    )
     preferences = dict(zip(context.mask, policy.preferences(context), strict=True))
     probabilities = dict(zip(context.mask, policy.probabilities(context), strict=True))
     estimates = appraisal.series.estimates(bucket, bucket.cells)
 
-    drawn = {action for action, tally in bucket.tallies.items() if tally.decisions}
+    drawn = {action for action, tally in bucket.tallies.items() if tally.decisions or action in estimates}
 
     def view(action: Action) -> ActionView:
         time_us = math.exp(estimates[action][0]) if action in estimates else None

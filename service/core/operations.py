@@ -1,5 +1,7 @@
 """What operators do to a workload. None of it changes the answer to a key: ranks may still be asking for it."""
 
+from collections import Counter
+
 from service.core.session import Live, Session
 from service.records import WorkloadRecord
 from tuner import policies
@@ -40,6 +42,7 @@ def delete(session: Session, workload_id: str) -> WorkloadRecord:
 
 def _start_again(session: Session, live: Live) -> WorkloadRecord:
     live.policy = policies.create(live.record.settings)
+    session.store.replace_imported(live.record.id, Counter())
     live.record.since, live.record.decisions, live.record.rewards = session.stamp(live), 0, 0
     session.snapshot(live)
     return live.record

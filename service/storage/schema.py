@@ -66,3 +66,15 @@ answers = Table(
     Column("size", Integer, nullable=False),
     sqlite_with_rowid=False,
 )
+
+imported = Table(
+    "imported",
+    metadata,
+    Column("workload_id", Text, primary_key=True),
+    Column("collective", Text, primary_key=True),
+    Column("size_bytes", BigInteger, primary_key=True),
+    Column("action", Text, primary_key=True),
+    Column("time_us", Double, primary_key=True),
+    Column("repeats", Integer, nullable=False),
+    sqlite_with_rowid=False,
+)

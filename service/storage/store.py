@@ -1,14 +1,14 @@
 """Every query. Records go in and records come out; rows stay here."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import Connection, Table, bindparam, delete, insert, select, update
 
-from service.records import Answer, DecisionId, Entry, LoggedDecision, LoggedReward, Stamp, WorkloadRecord
-from service.storage.schema import answers, decisions, rewards, snapshots, workloads
+from service.records import Answer, DecisionId, Entry, Imported, LoggedDecision, LoggedReward, Stamp, WorkloadRecord
+from service.storage.schema import answers, decisions, imported, rewards, snapshots, workloads
 from tuner.context import Choice, Context
 from tuner.policies import SETTINGS
 from tuner.vocabulary import ACTIONS, Action, Collective, Mask, Outcome
@@ -26,7 +26,7 @@ _ANSWERS = select(answers).where(
 )
 _VERSIONS = select(workloads.c.id, workloads.c.version).where(workloads.c.id.in_(bindparam("values")))
 _UPDATE_WORKLOAD = update(workloads).where(workloads.c.id == bindparam("workload_id"))
-_INSERTS = {table: insert(table) for table in (workloads, snapshots, decisions, rewards, answers)}
+_INSERTS = {table: insert(table) for table in (workloads, snapshots, decisions, rewards, answers, imported)}
 _MOST_VALUES = 900  # Older SQLite takes 999 parameters in a statement.
 
 
@@ -76,6 +76,11 @@ class Store:
     def latest(self, workload_id: str, limit: int) -> list[Entry]:
         return self._entries(_ENTRIES.order_by(decisions.c.stamp.desc()).limit(limit), workload_id)
 
+    def following(self, workload_id: str, after: Stamp, limit: int) -> list[Entry]:
+        return self._entries(
+            _ENTRIES.where(decisions.c.stamp > after).order_by(decisions.c.stamp).limit(limit), workload_id
+        )
+
     def tail(self, workload_id: str, after: Stamp) -> tuple[list[Entry], list[Entry]]:
         """The entries that were decided after this stamp, and those that were rewarded after it."""
         decided, rewarded = (_ENTRIES.where(table.c.stamp > after) for table in (decisions, rewards))
@@ -106,6 +111,14 @@ class Store:
 
     def add_answers(self, given: Iterable[Answer]) -> None:
         self._insert(answers, [answer._asdict() for answer in given])
+
+    def imported(self, workload_id: str) -> Counter[Imported]:
+        rows = self.connection.execute(select(imported).where(imported.c.workload_id == workload_id))
+        return Counter({Imported(Collective(c), size, Action(a), time): n for _, c, size, a, time, n in rows})
+
+    def replace_imported(self, workload_id: str, times: Counter[Imported]) -> None:
+        self.connection.execute(delete(imported).where(imported.c.workload_id == workload_id))
+        self._insert(imported, [{"workload_id": workload_id, **t._asdict(), "repeats": n} for t, n in times.items()])
 
     def erase_log(self, workload_id: str) -> None:
         """Remove a workload's rewards, and every decision that no key needs."""

@@ -22,13 +22,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from simulators.latency import Cluster
+from simulators.clusters import CLUSTERS
 from tests.plugin.host import Host
 from tuner.hook import Hook, training
 from tuner.hook.adviser import Adviser
 from tuner.vocabulary import Collective
 
-CLUSTER = Cluster("rings are slower than NCCL thinks", 2, 4, busbw=100, surprises={"ring": (1.5, 0.4)})
+CLUSTER = CLUSTERS["pcie"]
 
 
 @cache
@@ -101,6 +101,7 @@ class Job:
             self.clock += times[pair] / 1e6
             return pair
 
+        run.comm = comm
         return run
 
     def steps(self, count, group=None):

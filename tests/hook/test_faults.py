@@ -5,12 +5,13 @@ import os
 import signal
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.hook.results import FAST_TREE, pairs
+from tests.plugin.host import costs_of
 from tests.support import MIB, serving
 from tuner import Client
 
@@ -167,6 +168,7 @@ class Model(Joinable):
 
 
 def uneven_inputs(job):
+    torch.backends.cudnn.deterministic = job.settings.case == "stood down"
     hook, ddp = job.start(), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     world = job.communicator()
 
@@ -176,18 +178,21 @@ def uneven_inputs(job):
 
     model = Model(collectives)
     for _ in range(2):
-        with Join([hook, ddp, model] if job.settings.listed else [ddp, model]):
-            for _ in range(30 + 17 * job.rank):
+        with Join([hook, ddp, model] if job.settings.case != "unlisted" else [ddp, model]):
+            for _ in range(20 + 9 * job.rank):
+                if job.settings.case == "accumulating":
+                    with ddp.no_sync():
+                        ddp(torch.ones(2)).sum().backward()
+                    model.step()
                 ddp(torch.ones(2)).sum().backward()
                 model.step()
                 hook.step()
 
 
-@pytest.mark.parametrize("listed", [True, False])
-def test_ranks_that_have_joined_keep_switching_with_the_others(play, restless, listed):
-    results = play(uneven_inputs, listed=listed)
-    assert switches(results[0]) > 3
-    assert all(result.notes["active"] for result in results)
+@pytest.mark.parametrize("case", ["listed", "unlisted", "accumulating", "stood down"])
+def test_ranks_that_have_joined_keep_switching_with_the_others(play, restless, case):
+    results = play(uneven_inputs, case=case)
+    assert {switches(results[0]) > 3, *(result.notes["active"] for result in results)} == {case != "stood down"}
 
 
 def side_thread(job):
@@ -204,13 +209,47 @@ def side_thread(job):
             ahead[run] = lead
 
 
-def test_a_communicator_whose_calls_straddle_step_is_left_to_nccl_even_if_it_starts_late(play, restless):
+def test_a_communicator_whose_calls_straddle_step_is_never_switched_again(play, restless):
     first = play(side_thread)[0]
     assert set(pairs(first, 2)) == {"ring/simple"}
     assert switches(first, 3) > 2
-    assert set(pairs(first, 3)[4 * 160 :]) == {"ring/simple"}
+    assert len(set(pairs(first, 3)[4 * 130 :])) == 1
     assert len(set(pairs(first)[160:])) > 1
     assert sum("different numbers of calls" in line for line in first.log) == 2
+
+
+def extra_lookup(job):
+    dist._time_estimator = nullcontext  # The real one needs NCCL.
+    job.start()
+    world = job.communicator()
+    for step in job.steps(160):
+        if job.rank == 0 and step == job.settings.at:
+            with dist._time_estimator() if job.settings.announced else nullcontext():
+                world.comm.choose("allreduce", MIB, costs_of(EVEN))
+        world("allreduce", MIB, EVEN)
+
+
+@pytest.mark.parametrize(("announced", "at"), [(True, 55), (False, 50), (False, 58)])
+def test_a_lookup_that_only_one_rank_makes_does_not_split_them(play, restless, announced, at):
+    first = play(extra_lookup, announced=announced, at=at)[0]
+    assert (len(set(pairs(first)[80:])) > 1) == announced
+
+
+def one_closes_before_an_evaluation(job):
+    meetings.ROLL_CALL_SECONDS = 0.05
+    job.start()
+    world = job.communicator()
+    for step in job.steps(70):
+        if step == 46:
+            job.hook._pending[1].result()
+            if job.rank == 1:
+                job.hook.close()
+        for _ in range(10 if step == 46 else 1):
+            world("allreduce", MIB, EVEN)
+
+
+def test_a_plan_that_no_rank_has_installed_is_dropped_when_one_closes(play, restless):
+    assert switches(play(one_closes_before_an_evaluation)[0]) > 1
 
 
 def rank_zero_dies(job):

@@ -163,6 +163,7 @@ def graphs(job):
             job.result.notes["captured"] = captures("allreduce", MIB, FAST_TREE, captured=True), job.host.mask & 64
             graph.capture_end(token)
         captures("allreduce", MIB, FAST_TREE)
+        job.result.notes["sampled"] = step >= 162 and (job.result.notes["sampled"] or job.host.mask & 64)
 
 
 def test_a_capture_bakes_in_neither_a_forced_action_nor_profiling(play):
@@ -170,8 +171,10 @@ def test_a_capture_bakes_in_neither_a_forced_action_nor_profiling(play):
     assert "tree/simple" in pairs(first)[150:162]
     assert first.notes["captured"] == ("ring/simple", 0)
     assert set(pairs(first)[162:]) == {"ring/simple"}
-    assert favourite(first, 2) == "tree/simple"
+    assert set(pairs(first, 2)[176:]) == {"tree/simple"}
+    assert not first.notes["sampled"]
     assert sum("captured in a CUDA graph" in line for line in first.log) == 1
+    assert sum("no longer measuring" in line for line in first.log) == 1
 
 
 def fp8_on_twelve_ranks(job):

@@ -19,7 +19,7 @@ from tuner.hook.objections import OLDEST_NCCL, VARIABLES  # noqa: E402
 from tuner.plugin.live import Plugin  # noqa: E402
 
 pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or torch.cuda.nccl.version() < OLDEST_NCCL, reason="needs a GPU and NCCL 2.27.5"
+    not torch.cuda.is_available() or torch.cuda.nccl.version() < OLDEST_NCCL, reason="needs a GPU and NCCL 2.28.3"
 )
 
 

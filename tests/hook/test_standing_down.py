@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from datetime import timedelta
 
 import pytest
 
@@ -12,7 +13,7 @@ from tuner.plugin import library_path
 
 torch = pytest.importorskip("torch")
 
-from tuner.hook import training  # noqa: E402
+from tuner.hook import training, vote  # noqa: E402
 
 
 def unbuilt():
@@ -101,6 +102,22 @@ def test_determinism_turned_on_in_mid_run_returns_all_ranks_to_default_at_the_ne
     stood_down(results, "rank 3, determinism is on")
     assert "tree/simple" in pairs(results[0])[140:160]
     assert set(pairs(results[0])[169:]) == {"ring/simple"}
+
+
+def dies_while_the_others_wait(job):
+    if job.rank == 2:
+        os._exit(1)
+    vote.TIMEOUT = timedelta(seconds=1)
+    job.hook = training.Hook("restarted")
+
+
+def restarted(job):
+    job.start()
+
+
+def test_ranks_agree_after_a_restart_on_a_store_that_an_earlier_attempt_left_half_written(play):
+    assert "could not find each other" in play(dies_while_the_others_wait)[0].log[0]
+    assert all(result.notes["active"] for result in play(restarted))
 
 
 def test_a_script_run_without_a_launcher_trains_untuned():

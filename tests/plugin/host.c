@@ -197,7 +197,11 @@ int host_run(struct comm *c, const struct call *call) {
     if (mask & 64) launch(c, (struct kernel){handle, start_ns, c->now_ns});
     stop_event(c, handle);
   }
-  if (call->with_send && mask & (4 | 64)) stop_event(c, start_event(c, 4, group, (uint64_t[14]){0}));
+  if (call->send_to && mask & (4 | 64)) {
+    uint64_t event[14] = {0};
+    PUT(event, 56, int, call->send_to - 1);
+    stop_event(c, start_event(c, 4, group, event));
+  }
   stop_event(c, group);
   return pair;
 }

@@ -8,7 +8,8 @@ enum { PAIRS = 21 };
 struct call {
   size_t bytes;
   const char *datatype;
-  int collective, width, copies, captured, with_send;
+  int collective, width, copies, captured;
+  int send_to; /* 1 + the peer of a send in the same group, or 0. */
   float costs[PAIRS], times_us[PAIRS];
 };
 

@@ -25,7 +25,7 @@ class Call(ctypes.Structure):
     _fields_ = (
         ("bytes", c_size_t),
         ("datatype", c_char_p),
-        *((name, c_int) for name in ("collective", "width", "copies", "captured", "with_send")),
+        *((name, c_int) for name in ("collective", "width", "copies", "captured", "send_to")),
         ("costs", c_float * 21),
         ("times_us", c_float * 21),
     )
@@ -66,9 +66,9 @@ class Comm:
         pair = self.c.host_choose(self.handle, number, c_size_t(size), pipe_ops, costs, byref(channels))
         return PAIRS[pair] if pair >= 0 else None, channels.value
 
-    def run(self, collective, size, times=TIMES, datatype="ncclFloat32", copies=1, captured=False, with_send=False):
+    def run(self, collective, size, times=TIMES, datatype="ncclFloat32", copies=1, captured=False, send_to=-1):
         """Run one group to its end, and return the pair that ran."""
-        shape = COLLECTIVES.index(collective), WIDTHS[datatype], copies, captured, with_send
+        shape = COLLECTIVES.index(collective), WIDTHS[datatype], copies, captured, 1 + send_to
         call = Call(size, datatype.encode(), *shape, costs_of(times), tuple(times.get(pair, 0) for pair in PAIRS))
         pair = self.c.host_run(self.handle, byref(call))
         self.c.host_sync(self.handle)

@@ -20,7 +20,7 @@ static void *train(void *opaque) {
     refused += !comm;
     for (int i = 0; comm && i < 500; i++) {
       struct call call = {(size_t)64 << i % 37, i % 97 ? "ncclFloat32" : "ncclFloat8e4m3", i % 5, i % 97 ? 4 : 1,
-                          1 + !(i % 7), i == 490 && !(life % 8), !(i % 11), {0}, {0}};
+                          1 + !(i % 7), i == 490 && !(life % 8), i % 11 ? 0 : i == 495 ? 1 + thread : 9, {0}, {0}};
       for (int pair = 0; pair < PAIRS; pair++) call.costs[pair] = pair % 4 == 3 ? -1 : 1 + pair, call.times_us[pair] = 9;
       int pair = host_run(comm, &call);
       if (pair % 4 == 3) abort();

@@ -111,7 +111,7 @@ def test_operations_that_share_a_kernel_are_not_sampled(plugin, comm):
     plugin.sample(True)
     comm.run("allreduce", MIB)
     comm.run("allreduce", MIB, copies=3)
-    comm.run("allreduce", MIB, with_send=True)
+    comm.run("allreduce", MIB, send_to=0)
     comm.run("allreduce", MIB)
     assert [sample.sequence for sample in plugin.samples()] == [1, 6]
 
@@ -139,6 +139,19 @@ def test_a_capture_that_python_announces_runs_default_and_is_not_profiled(host, 
     assert [comm.run("allreduce", MIB) for _ in range(3)] == ["ring/simple"] * 3
     assert plugin.communicators()[0].captured
     assert plugin.samples() == []
+
+
+@pytest.mark.parametrize("how", [{"send_to": 3}, {"captured": True}])
+def test_nothing_is_sampled_while_a_communicator_has_run_work_that_only_the_gpu_counts(host, plugin, how):
+    comm, other = host.create(rank=3), host.create(id_=8)
+    comm.run("allreduce", MIB, **how)
+    plugin.sample(True)
+    assert not host.mask & 64
+    comm.destroy()
+    plugin.sample(True)
+    assert host.mask & 64
+    other.run("allreduce", MIB, **how | {"send_to": 0})
+    assert not host.mask & 64
 
 
 def test_from_profiler_v5_captures_and_fp8_need_no_help_from_python(host, plugin):

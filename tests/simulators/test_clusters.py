@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
+from simulators.clusters import CLUSTERS
 from simulators.disturbances import Drift, Noise, Stalls, leading_family
 from simulators.family import random_cluster
 from simulators.intervals import mean_and_margin
 from simulators.job import Job, Run, run
-from simulators.latency import CLUSTERS
 from simulators.tuners import LocalTuner
 from tuner import Collective, InvalidInputError, policies
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from benchmarks.regret import play
+from simulators.clusters import CLUSTERS
 from simulators.disturbances import Drift, Noise
 from simulators.job import Job, run
-from simulators.latency import CLUSTERS
 from simulators.scenarios import SCENARIOS
 from simulators.tuners import LocalTuner
 from tuner import Action, Collective

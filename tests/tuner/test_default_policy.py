@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from simulators.clusters import CLUSTERS
 from simulators.disturbances import Drift, Noise, Stalls
 from simulators.family import random_cluster
 from simulators.job import Job, run
-from simulators.latency import CLUSTERS
 from simulators.scenarios import SCENARIOS, scenario
 from simulators.tuners import LocalTuner
 from tuner import policies

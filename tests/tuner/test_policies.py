@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from simulators.clusters import CLUSTERS
 from simulators.disturbances import Noise
 from simulators.job import Job, run
-from simulators.latency import CLUSTERS
 from simulators.tuners import LocalTuner
 from tuner import policies
 from tuner.context import Context

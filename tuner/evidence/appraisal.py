@@ -65,7 +65,7 @@ class Appraisal:
             return False
         belief = self.belief
         row, best = belief.buckets.index(index), belief.actions.index(leader)
-        others = [belief.actions.index(action) for action in mask if action is not leader]
+        others = [belief.actions.index(action) for action in mask if action is not leader and action in belief.actions]
         mean, covariance = belief.mean[row], belief.covariance[row, :, row, :]
         variance = covariance.diagonal() - 2 * covariance[best] + covariance[best, best]
         return bool((expected_improvement(mean - mean[best], variance.clip(0))[others] < SETTLED).all())

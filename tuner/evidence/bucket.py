@@ -6,7 +6,7 @@ Throughout, y is the log of a time, x the log of a size over its bucket's power 
 import math
 from dataclasses import dataclass, field
 
-from tuner.vocabulary import Action, Mask
+from tuner.vocabulary import Action, Collective, Mask, mask_of
 
 MEMORY = 100.0  # A mean rests on at most this many samples, so that it can follow a slow change.
 WANDER = 0.0008  # How far a log time is expected to move per √round.
@@ -83,7 +83,8 @@ class Bucket:
 
     x: float
     """Where in the octave recent requests lie."""
-    born: float
+    born: float = 0.0
+    """The round of the first request."""
     requests: int = 0
     demands: list[Demand] = field(default_factory=list)
     """The last few distinct masks, the latest at the end."""
@@ -105,6 +106,10 @@ class Bucket:
             self.demands[-1].asked = now
         else:
             self.demands = [*(other for other in self.demands if other.mask != mask), Demand(mask, now)][-MASKS_KEPT:]
+
+    def latest_mask(self, collective: Collective) -> Mask:
+        """What jobs last allowed, or else the safe set. What was imported has no say."""
+        return self.demands[-1].mask if self.demands else mask_of(collective)
 
     def tally(self, action: Action) -> Tally:
         return self.tallies.get(action) or self.tallies.setdefault(action, Tally())

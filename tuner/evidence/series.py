@@ -39,9 +39,10 @@ class Wild(NamedTuple):
 
 @dataclass(slots=True)
 class Series:
-    """Time is counted in rounds: one round passes with as many decisions as there are buckets."""
+    """Time is counted in rounds: one round passes with as many decisions as there are buckets in use."""
 
     buckets: dict[int, Bucket] = field(default_factory=dict)
+    in_use: int = 0
     now: float = 0.0
     samples: int = 0
     noise: float = FIRST_NOISE**2
@@ -59,13 +60,15 @@ class Series:
     """What earlier regimes add to `time_lost`."""
 
     def record(self, index: int, x: float, mask: Mask, action: Action) -> None:
-        bucket = self.buckets.get(index) or self._new_bucket(index, x)
-        self.now += 1 / len(self.buckets)
+        bucket = self.bucket(index, x)
+        if not bucket.requests:
+            self.in_use, bucket.born = self.in_use + 1, self.now
+        self.now += 1 / self.in_use
         bucket.request(x, mask, action, self.now)
 
     def measure(self, index: int, x: float, action: Action, time_us: float) -> bool:
         """Take in one sample. Returns whether it was news: a cell's first, or a sign that a cell is wrong."""
-        bucket, y = self.buckets.get(index) or self._new_bucket(index, x), math.log(time_us)
+        bucket, y = self.bucket(index, x), math.log(time_us)
         tally = bucket.tally(action)
         tally.rewards += 1
         tally.stalls *= 63 / 64
@@ -142,11 +145,11 @@ class Series:
         for index, bucket in self.buckets.items():
             former = {a: Cell(c.x, c.y, 0.0, min(c.weight, 2), runs=c.runs) for a, c in bucket.cells.items()}
             tallies = {action: Tally() for action in former}
-            hint.buckets[index] = Bucket(bucket.x, born=0.0, tallies=tallies, former=former, slope=bucket.slope)
+            hint.buckets[index] = Bucket(bucket.x, tallies=tallies, former=former, slope=bucket.slope)
         return hint
 
-    def _new_bucket(self, index: int, x: float) -> Bucket:
-        return self.buckets.setdefault(index, Bucket(x, born=self.now))
+    def bucket(self, index: int, x: float) -> Bucket:
+        return self.buckets.get(index) or self.buckets.setdefault(index, Bucket(x))
 
     def _first_sample(self, index: int, x: float, action: Action, y: float) -> None:
         """A cell's first sample has only the bucket's best to be checked against."""
@@ -205,7 +208,7 @@ class Series:
         """The chance of a stall, of as many like it in a row, and of as many in other cells (by Poisson's law)."""
         share = max(self.stall_share, 0.004)
         alike = share / 2
-        expected = alike * len(self.buckets)
+        expected = alike * self.in_use
         return share * alike**repeats * expected**elsewhere / math.factorial(elsewhere) < FALSE_ALARM or repeats > 8
 
     def _matches_former(self, wild: Wild) -> bool:

@@ -57,7 +57,7 @@ class Leader:
         """The latest time of each action, moved to the bucket's power of two."""
         self._newcomer: Newcomer | None = None
         self._loaded: set[int] = set()
-        self._outcomes = Counter[bool]()
+        self._outcomes, self._blind = Counter[bool](), False
 
     def plan(self, reports: list[Report]) -> Plan:
         started = time.thread_time()
@@ -67,6 +67,9 @@ class Leader:
         forced = any(lease.table for lease in self._plan.leases.values())
         if objection := next(self._objections(reports), None):
             logger.warning("standing down: %s", objection)
+        if not self._blind and any(c.captured or c.sends_to_self for r in reports for c in r.communicators):
+            self._blind = True
+            logger.warning("no longer measuring: NCCL cannot time kernels safely beside CUDA graphs or all-to-alls")
 
         tables, questions = {}, {}
         if not objection and self._guard.allows_forcing(step_seconds, forced):
@@ -172,6 +175,10 @@ class Leader:
         self, families: Mapping[Workload, Family], tables: Mapping[Workload, Mapping[Cell, Action]], steps: int
     ) -> Iterator[tuple[int, Lease]]:
         """A lease starts a little after the step that installs it, in case some rank has run a few calls ahead."""
+        for id_, calls in self._surveyor.strays.items():
+            # If its ranks number their calls differently, even a lapse would split them. So it keeps what it has.
+            if (lease := self._plan.leases.get(id_)) and calls < lease.calls.stop - len(lease.calls) / 2:
+                yield id_, lease._replace(calls=range(lease.calls.start, 2**63))
         lead = Timetable.of(self._plan.steps).meeting + GRACE_STEPS
         for workload, family in families.items():
             for id_, (calls, per_step) in family.paces.items():

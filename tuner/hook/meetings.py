@@ -5,6 +5,8 @@ import pickle
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,10 +32,13 @@ class Meetings:
     def __init__(self, electorate: Electorate) -> None:
         self._rank, self._world_size = electorate.rank, electorate.world_size
         store = dist.PrefixStore("gloo", electorate.store)
-        self._group = dist.ProcessGroupGloo(store, self._rank, self._world_size, TIMEOUT)
+        patience = timedelta(seconds=30 + self._world_size / 10)  # To connect. The ranks have only just voted.
+        self._group = dist.ProcessGroupGloo(store, self._rank, self._world_size, patience)
         self._news = threading.Condition()
         self._waiting: tuple[Report, Future[Plan | None]] | None = None
-        self._leaving = self._over = False
+        self._leaving = self._over = self._claimed = False
+        self._verdict: Future[bool] | None = None
+        """Once some rank has left: whether the last plan stands."""
 
     def start(self, planner: Planner | None) -> None:
         """Rank 0 gives the planner."""
@@ -51,8 +56,15 @@ class Meetings:
                 self._news.notify()
         return outcome
 
+    def claim(self) -> bool:
+        """Whether to install the last plan. If a rank leaves before any has done so, none does."""
+        with self._news:
+            if (verdict := self._verdict) is None:
+                self._claimed = True
+        return verdict is None or verdict.result()
+
     def leave(self, timeout: float | None = None) -> None:
-        """End the meetings for all ranks. One that is under way still gives its plan."""
+        """End the meetings for all ranks."""
         with self._news:
             self._leaving = True
             self._news.notify()
@@ -79,11 +91,13 @@ class Meetings:
             waiting = self._waiting
         report = pickle.dumps(waiting[0]) if waiting else b""
         leaving, absent, longest = self._largest(self._leaving, not waiting, len(report))
+        if leaving:
+            self._wind_up()
         if leaving or absent or not waiting:
             return not leaving
 
         with self._news:
-            self._waiting = None
+            self._waiting, self._claimed = None, False
         try:
             reports = self._gather(report.ljust(longest))
             plan = self._broadcast(_plan(planner, reports) if planner else None)
@@ -91,11 +105,20 @@ class Meetings:
             waiting[1].set_exception(LostRankError(f"a meeting of the ranks broke off: {error}"))
             return False
         waiting[1].set_result(plan)
-        return plan is not None and not plan.last
+        return plan is not None
+
+    def _wind_up(self) -> None:
+        """The rank that left will not reach the step at which the others would install the last plan."""
+        with self._news:
+            self._verdict = verdict = Future[bool]()
+        try:
+            verdict.set_result(bool(self._largest(self._claimed)[0]))
+        except RuntimeError as error:
+            verdict.set_exception(LostRankError(f"a meeting of the ranks broke off: {error}"))
 
     def _largest(self, *values: int) -> list[int]:
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-        options = dist.AllreduceOptions()
+        options = _patient(dist.AllreduceOptions())
         options.reduceOp = dist.ReduceOp.MAX
         self._group.allreduce([tensor], options).wait()
         largest: list[int] = tensor.tolist()
@@ -104,13 +127,13 @@ class Meetings:
     def _gather(self, report: bytes) -> list[bytearray]:
         reports = [bytearray(len(report)) for _ in range(self._world_size if self._rank == 0 else 0)]
         outputs = [[_tensor(buffer) for buffer in reports]] if reports else []
-        self._group.gather(outputs, [_tensor(bytearray(report))], dist.GatherOptions()).wait()
+        self._group.gather(outputs, [_tensor(bytearray(report))], _patient(dist.GatherOptions())).wait()
         return reports
 
     def _broadcast(self, plan: Plan | None) -> Plan | None:
         message = pickle.dumps(plan) if self._rank == 0 else b""
         buffer = bytearray(message.ljust(self._largest(len(message))[0]))
-        self._group.broadcast([_tensor(buffer)], dist.BroadcastOptions()).wait()
+        self._group.broadcast([_tensor(buffer)], _patient(dist.BroadcastOptions())).wait()
         received: Plan | None = pickle.loads(buffer)
         return received
 
@@ -121,6 +144,11 @@ def _plan(planner: Planner, reports: list[bytearray]) -> Plan | None:
     except Exception:
         logger.exception("tuning has stopped, because of a fault in nccl-tuner")
         return None
+
+
+def _patient(options: Any) -> Any:
+    options.timeout = TIMEOUT
+    return options
 
 
 def _tensor(buffer: bytearray) -> torch.Tensor:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-OLDEST_NCCL = (2, 27, 5)
+OLDEST_NCCL = (2, 28, 3)  # Before this, timing kernels can stop NCCL's proxy thread in a job that sends and receives.
 LONGEST_PATH = 254  # NCCL cuts a plugin's name here.
 VARIABLES = {"tuner": "NCCL_TUNER_PLUGIN", "profiler": "NCCL_PROFILER_PLUGIN"}
 _SYMBOLS = {"tuner": "ncclTunerPlugin_v", "profiler": "ncclProfiler_v"}
@@ -19,7 +19,7 @@ def before_nccl(library: Path) -> Iterator[str]:
     if torch.distributed.is_initialized():
         yield "the hook was created after the process group, and must come before it"
     if torch.distributed.is_nccl_available() and torch.cuda.nccl.version()[:3] < OLDEST_NCCL:
-        yield "live tuning needs NCCL 2.27.5 or later"
+        yield "live tuning needs NCCL 2.28.3 or later (a fixed table works from 2.27.5)"
     if len(os.fsencode(library)) > LONGEST_PATH:
         yield f"the plugin's path is over NCCL's limit of {LONGEST_PATH} bytes"
     settings = _settings()

@@ -14,10 +14,7 @@ from tuner.context import locate
 from tuner.evidence.bucket import slope_from_time
 from tuner.hook.epoch import Report
 from tuner.plugin.live import Cell, Communicator, Sample
-from tuner.vocabulary import Action, Algorithm, Collective
-
-# A broadcast's root, or a reduce's leaf, only fills buffers, so the shortest time over ranks would mean nothing.
-TUNED = (Collective.ALLREDUCE, Collective.ALLGATHER, Collective.REDUCESCATTER)
+from tuner.vocabulary import TUNED, Action, Algorithm, Collective
 
 logger = logging.getLogger("nccl-tuner")
 
@@ -68,6 +65,8 @@ class Surveyor:
     def __init__(self) -> None:
         self._before: dict[int, tuple[int, int]] = {}
         self._unfit: set[int] = set()
+        self.strays: dict[int, int] = {}
+        """The highest call count of each communicator that the last survey found to be unfit."""
 
     def survey(self, reports: Sequence[Report]) -> dict[Shape, Family]:
         members: dict[int, list[tuple[int, Communicator]]] = defaultdict(list)
@@ -75,7 +74,7 @@ class Surveyor:
             for communicator in report.communicators:
                 members[communicator.id].append((rank, communicator))
         samples, step = _shortest(reports), reports[0].step
-        before, self._before = self._before, {}
+        before, self._before, self.strays = self._before, {}, {}
 
         families: dict[Shape, Family] = defaultdict(Family)
         for id_, found in members.items():
@@ -100,7 +99,8 @@ class Surveyor:
             return False
         if first.id not in self._unfit and (flaw := next(_flaws(views), None)):
             self._unfit.add(first.id)
-            logger.info("leaving communicator %x of %d ranks to NCCL: %s", first.id, first.ranks, flaw)
+            self.strays[first.id] = max(view.calls for view in views)
+            logger.info("not tuning communicator %x of %d ranks: %s", first.id, first.ranks, flaw)
         return first.id not in self._unfit
 
 

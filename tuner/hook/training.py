@@ -58,7 +58,8 @@ class Hook(Joinable):  # type: ignore[misc]
         self.active = False
         """Whether the ranks are still meeting. Once it is false, `step()` does nothing."""
         self._open, self._shadow, self._rank = False, shadow, 0
-        self._join_group: Any = None
+        self._first_joinable: Any = None
+        pytorch.enter_every_join(self, lambda first: setattr(self, "_first_joinable", first))
         try:
             objection = self._agree(init_method, rank, world_size)
         except (ValueError, RuntimeError) as error:
@@ -71,7 +72,7 @@ class Hook(Joinable):  # type: ignore[misc]
         os.environ.update(dict.fromkeys(objections.VARIABLES.values(), str(self._plugin.path)))
         self._plugin.go_live()
         pytorch.announce_captures(self._plugin.capture)
-        pytorch.enter_every_join(self, lambda group: setattr(self, "_join_group", group))
+        pytorch.announce_estimates(self._plugin.estimate)
         options = Options(name, {key: str(value) for key, value in (fingerprint or {}).items()}, shadow, epoch_steps)
         self._leader = Leader(options, Adviser(client)) if self._rank == 0 else None
         self._meetings.start(self._leader.plan if self._leader else None)
@@ -100,12 +101,12 @@ class Hook(Joinable):  # type: ignore[misc]
 
     def join_hook(self, **_: object) -> JoinHook:
         hook = JoinHook()
-        hook.main_hook = self._advance
+        hook.main_hook = self._follow
         return hook
 
     @property
     def join_process_group(self) -> Any:
-        return self._join_group or dist.group.WORLD
+        return self._first_joinable.join_process_group if self._first_joinable else dist.group.WORLD
 
     @property
     def join_device(self) -> torch.device:
@@ -127,6 +128,11 @@ class Hook(Joinable):  # type: ignore[misc]
         except RuntimeError as error:
             objection = f"gloo could not connect (GLOO_SOCKET_IFNAME may help): {error}"
         return electorate.veto("gloo", objection)
+
+    def _follow(self) -> None:
+        """A joined rank's part in another's iteration. Under DDP's `no_sync`, that iteration has no step."""
+        if getattr(self._first_joinable, "require_forward_param_sync", True):
+            self._advance()
 
     def _advance(self) -> None:
         if self.active:
@@ -155,6 +161,7 @@ class Hook(Joinable):  # type: ignore[misc]
                 self._meetings.leave()
             if (plan := self._install()) is None or plan.last:
                 self.active = False
+                self._meetings.leave(timeout=0)
                 return
             steps = plan.steps
 
@@ -175,14 +182,15 @@ class Hook(Joinable):  # type: ignore[misc]
         if pending is None or not pending[1].done():
             return None
         try:
-            plan = pending[1].result()
+            if not (plan := pending[1].result()) or not self._meetings.claim():
+                return None
         except LostRankError:
             self.active = False
             if self._shadow:  # Every table is empty, so there is nothing to disagree on.
                 return None
             raise
         for communicator in pending[0]:
-            if plan and (lease := plan.leases.get(communicator.id)):
+            if lease := plan.leases.get(communicator.id):
                 self._plugin.install(communicator.serial, plan.epoch, lease.calls, lease.table)
         return plan
 

@@ -1,6 +1,8 @@
 """Unanimous decisions through the rendezvous store, before any process group exists."""
 
 import json
+import os
+import time
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -13,9 +15,24 @@ class Electorate:
 
     def __init__(self, init_method: str, rank: int, world_size: int) -> None:
         store, self.rank, self.world_size = next(dist.rendezvous(init_method, rank, world_size, timeout=TIMEOUT))
-        # A launcher may keep its store when it restarts the ranks.
-        attempt = (store.add("nccl-tuner/arrivals", 1) - 1) // self.world_size
-        self.store = dist.PrefixStore(f"nccl-tuner/{attempt}", store)
+        self.store = dist.PrefixStore(self._fresh_prefix(dist.PrefixStore("nccl-tuner", store)), store)
+
+    def _fresh_prefix(self, store: dist.Store) -> str:
+        """A launcher may keep its store when it restarts the ranks, so only a reply to a new token can be trusted."""
+        token = f"nccl-tuner-{os.urandom(8).hex()}"
+        if self.rank:
+            store.set(f"hello/{self.rank}", token)
+            prefix: str = store.get(f"reply/{token}").decode()
+            store.add(f"present/{prefix}", 1)
+            return prefix
+        deadline = time.monotonic() + TIMEOUT.total_seconds()
+        while store.add(f"present/{token}", 0) < self.world_size - 1:
+            if time.monotonic() > deadline:
+                raise RuntimeError("some rank did not create the hook")
+            tokens = store.multi_get([f"hello/{rank}" for rank in range(1, self.world_size)])
+            store.multi_set([f"reply/{theirs.decode()}" for theirs in tokens], [token] * len(tokens))
+            time.sleep(0.02)
+        return token
 
     def veto(self, topic: str, objection: str | None, terms: str = "") -> str | None:
         """The first objection of any rank, the same on all of them. Ranks must also give the same `terms`."""

@@ -34,6 +34,7 @@ struct tuner_v6 { /* v5 is the same without the last field. */
 };
 
 enum { EVENT_GROUP = 1, EVENT_COLLECTIVE = 2, EVENT_P2P = 4, EVENT_CHANNEL = 64, EVENT_CALL = 512 };
+enum { EVENT_P2P_CALL = 1024 };
 enum { STATE_CHANNEL_ENDED = 22 };
 
 struct event {
@@ -64,6 +65,18 @@ struct event {
       bool captured;
     } call;
     struct {
+      const char *name, *buffer, *datatype;
+      size_t count;
+      int peer;
+    } p2p;
+    struct { /* From v5. */
+      const char *name;
+      size_t count;
+      const char *datatype;
+      void *stream;
+      bool captured;
+    } p2p_call;
+    struct {
       uint8_t id;
       uint64_t started_ns;
     } channel;
@@ -72,6 +85,7 @@ struct event {
 _Static_assert(offsetof(struct event, collective.sequence) == 24, "the union follows the rank");
 _Static_assert(offsetof(struct event, collective.group) == 104, "layout of a collective");
 _Static_assert(offsetof(struct event, call.captured) == 64, "layout of a call");
+_Static_assert(offsetof(struct event, p2p.peer) == 56 && offsetof(struct event, p2p_call.captured) == 56, "of a send");
 _Static_assert(offsetof(struct event, channel.started_ns) == 32, "layout of a channel");
 
 struct profiler {

@@ -6,7 +6,8 @@
 
 pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 _Atomic bool live, sampling;
-_Atomic int captures;
+_Atomic int captures, estimates;
+_Thread_local int own_estimates;
 
 static struct communicator *communicators;
 static uint64_t serials;
@@ -19,9 +20,9 @@ static struct communicator *find(uint64_t serial) {
   return NULL;
 }
 
-/* Collective events cost little, and show captures, fp8 and first uses. Channel events wake NCCL's proxy thread. */
+/* The first two cost little, and show captures, fp8 and first uses. Channel events wake NCCL's proxy thread. */
 static void write_masks(void) {
-  int mask = EVENT_COLLECTIVE | (sampling && !captures ? EVENT_CHANNEL : 0);
+  int mask = EVENT_COLLECTIVE | EVENT_P2P | (sampling ? EVENT_CHANNEL : 0);
   EACH(c) __atomic_store_n(c->mask, mask, __ATOMIC_RELAXED);
 }
 
@@ -69,17 +70,36 @@ EXPORT void nccl_tuner_step(void) {
   pthread_mutex_unlock(&lock);
 }
 
+/* NCCL finds a kernel's timestamps by counting work on the host and on the GPU. Graph replays and sends to self are
+ * counted only on the GPU, after which the proxy thread can wait for good on a sampled kernel, and block the
+ * communicator's destruction. The mask is the whole process's, so one such communicator ends all sampling. */
 EXPORT void nccl_tuner_sample(bool on) {
   pthread_mutex_lock(&lock);
-  if ((sampling = on)) EACH(c) memset(c->sampled, 0, sizeof c->sampled);
+  on &= !captures;
+  EACH(c) {
+    on &= !LOAD(c->captured) && !LOAD(c->sends_to_self);
+    memset(c->sampled, 0, sizeof c->sampled);
+  }
+  sampling = on;
   write_masks();
   pthread_mutex_unlock(&lock);
+}
+
+void stop_sampling(void) {
+  if (LOAD(sampling)) nccl_tuner_sample(false);
+}
+
+/* +1 before this thread asks NCCL to estimate a time, and -1 after. Other ranks may not be asking. */
+EXPORT void nccl_tuner_estimate(int change) {
+  own_estimates += change;
+  estimates += change;
 }
 
 /* +1 before a CUDA graph's capture and -1 after it. */
 EXPORT void nccl_tuner_capture(int change) {
   pthread_mutex_lock(&lock);
   captures += change;
+  sampling = false;
   write_masks();
   pthread_mutex_unlock(&lock);
 }
@@ -91,7 +111,7 @@ EXPORT int nccl_tuner_statuses(struct status *out, int room) {
   EACH(c) {
     if (count++ >= room) continue;
     *out = (struct status){c->serial, c->id, LOAD(c->calls), c->rhythm, c->nodes, c->ranks, c->rank, c->holders,
-                           LOAD(c->connected), LOAD(c->captured), LOAD(c->fp8), {0}};
+                           LOAD(c->connected), LOAD(c->captured), LOAD(c->fp8), LOAD(c->sends_to_self), {0}};
     for (int cell = 0; cell < CELLS; cell++) out->offered[cell] = LOAD(c->offered[cell]);
     out++;
   }

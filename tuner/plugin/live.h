@@ -40,7 +40,7 @@ struct communicator {
   _Atomic uint32_t installs, epoch;
   struct plan plans[PLANS]; /* The last two installed are read, while another is written. */
   _Atomic uint32_t connected;
-  _Atomic bool captured, fp8, no_ring;
+  _Atomic bool captured, fp8, no_ring, sends_to_self;
 
   uint8_t sampled[CELLS];
   uint64_t first_in_kernel;
@@ -51,17 +51,19 @@ struct status {
   uint64_t serial, id, calls, rhythm;
   int32_t nodes, ranks, rank, holders;
   uint32_t connected;
-  bool captured, fp8;
+  bool captured, fp8, sends_to_self;
   uint32_t offered[CELLS];
 };
 
 extern pthread_mutex_t lock;
 extern _Atomic bool live, sampling;
-extern _Atomic int captures;
+extern _Atomic int captures, estimates;
+extern _Thread_local int own_estimates;
 
 /* For the profiler's init, and then the tuner's on the same thread: v4 tells the tuner neither the id nor the rank. */
 struct communicator *communicator_open(uint64_t id, int nodes, int ranks, int rank, int *mask, bool sees_calls);
 struct communicator *communicator_adopt(void);
 void communicator_release(struct communicator *communicator);
 
-EXPORT void nccl_tuner_sample(bool on);
+/* After a communicator's `captured` or `sends_to_self` is set. */
+void stop_sampling(void);

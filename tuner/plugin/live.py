@@ -33,6 +33,7 @@ class Communicator(NamedTuple):
     """A hash of `calls` as it stood at every step."""
     captured: bool
     fp8: bool
+    sends_to_self: bool
     connected: frozenset[Algorithm]
     offered: dict[Cell, frozenset[Action]]
     """For each cell seen, the pairs that NCCL offered for all of its calls."""
@@ -55,8 +56,7 @@ class _Status(ctypes.Structure):
         *((name, c_uint64) for name in ("serial", "id", "calls", "rhythm")),
         *((name, c_int32) for name in ("nodes", "ranks", "rank", "holders")),
         ("connected", c_uint32),
-        ("captured", c_bool),
-        ("fp8", c_bool),
+        *((name, c_bool) for name in ("captured", "fp8", "sends_to_self")),
         ("offered", c_uint32 * _CELLS),
     )
 
@@ -83,6 +83,7 @@ class Plugin:
         self.step = library.nccl_tuner_step
         self.sample = library.nccl_tuner_sample
         self.capture = library.nccl_tuner_capture
+        self.estimate = library.nccl_tuner_estimate
         self._statuses = (_Status * 16)()
         self._samples = (_Sample * _SLOTS)()
 
@@ -109,7 +110,18 @@ def _communicator(s: _Status) -> Communicator:
     connected = frozenset(algorithm for bit, algorithm in enumerate(_ALGORITHMS) if s.connected >> bit & 1)
     offered = {(_COLLECTIVES[i // _OCTAVES], i % _OCTAVES): _pairs(bits) for i, bits in enumerate(s.offered[:]) if bits}
     return Communicator(
-        s.serial, s.id, s.nodes, s.ranks, s.rank, s.calls, s.rhythm, s.captured, s.fp8, connected, offered
+        s.serial,
+        s.id,
+        s.nodes,
+        s.ranks,
+        s.rank,
+        s.calls,
+        s.rhythm,
+        s.captured,
+        s.fp8,
+        s.sends_to_self,
+        connected,
+        offered,
     )
 
 

@@ -42,9 +42,7 @@ static bool reduces_fp8(const char *name, const char *datatype) {
 /* This comes before the lookup, and at the same call on every rank, so the lookup may act on it at once. */
 static void on_call(struct communicator *c, const struct event *event) {
   if (c->ranks > 8 && reduces_fp8(event->call.name, event->call.datatype)) STORE(c->no_ring, true);
-  if (!event->call.captured) return;
-  STORE(c->captured, true);
-  if (LOAD(sampling)) nccl_tuner_sample(false);
+  if (event->call.captured) STORE(c->captured, true), stop_sampling();
 }
 
 /* Operations that share a kernel were tuned by their summed size, and share timestamps. Needs the lock. */
@@ -85,6 +83,8 @@ static int start(struct communicator *c, void **handle, const struct event *even
   *handle = NULL;
   if (!c) return SUCCESS;
   if (type == EVENT_CALL) on_call(c, event);
+  if (type == EVENT_P2P_CALL && event->p2p_call.captured) STORE(c->captured, true), stop_sampling();
+  if (type == EVENT_P2P && event->p2p.peer == c->rank) STORE(c->sends_to_self, true), stop_sampling();
   if (type == EVENT_COLLECTIVE) *handle = (void *)(uintptr_t)on_collective(c, event, grouped);
   if (type != EVENT_CHANNEL && !((type == EVENT_GROUP || type == EVENT_P2P) && LOAD(sampling))) return SUCCESS;
 

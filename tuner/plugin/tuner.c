@@ -33,7 +33,7 @@ static void choose_live(struct communicator *c, int collective, size_t bytes, fl
 #pragma GCC unroll 21
   for (int pair = 0; pair < ALGORITHMS * PROTOCOLS; pair++) offered |= (uint32_t)(costs[pair] >= 0) << pair;
   int cell = cell_of(collective, bytes);
-  if (!offered || cell == NO_CELL) return;
+  if (!offered || cell == NO_CELL || (LOAD(estimates) && own_estimates)) return;
 
   /* NCCL lets one thread at a time use a communicator, so nothing here needs a locked instruction. */
   uint32_t before = LOAD(c->offered[cell]);

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, GetPydanticSchema
 from pydantic_core import core_schema
 
 from tuner.context import Choice, Context, locate
+from tuner.evidence.imported import Sweep, take_in
 from tuner.evidence.prior import Array
 from tuner.evidence.series import Series
 from tuner.vocabulary import Action, Collective
@@ -80,6 +81,10 @@ class Policy(ABC):
         if time_us is not None:
             self.series(choice.context.collective).measure(*locate(choice.context.size_bytes), choice.action, time_us)
             self.update(choice, time_us)
+
+    def take_in(self, collective: Collective, sweep: Sweep) -> None:
+        """Add imported times to the evidence. This is not in the log, so a snapshot must follow."""
+        take_in(self.series(collective), sweep)
 
     def update(self, choice: Choice, time_us: float) -> None:  # noqa: B027
         """The policy's own learning rule, if it has one."""

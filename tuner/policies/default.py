@@ -10,6 +10,7 @@ from pydantic import Field
 
 from tuner.context import Choice, Context, locate
 from tuner.evidence.critic import believe
+from tuner.evidence.imported import Sweep
 from tuner.evidence.series import Series
 from tuner.policies.base import Floats, Policy, Settings, softmax
 from tuner.policies.experiments import Trial, recovery_check, worthwhile
@@ -66,8 +67,8 @@ class Actor:
     patience: dict[Action, float] = field(default_factory=dict)
     due: float = 0.0
     """The round of the next refit."""
-    samples: int = 0
-    """How many rewards the last refit saw."""
+    samples: int | None = None
+    """How many rewards the last refit saw. None if there is other news."""
     checked: float = 0.0
     """The round of the last check for a recovery."""
     next_steps: Annotated[dict[int, Step], Field(exclude=True)] = field(default_factory=dict)
@@ -118,8 +119,9 @@ class Actor:
     def refit(self, series: Series) -> None:
         now = series.now
         self.due = now + min(max(REFIT * (now - series.changed), 1), REFIT_ROUNDS)
-        hinted = not self.values and any(bucket.former for bucket in series.buckets.values())
-        if series.samples == self.samples and not hinted:
+        if not any(bucket.cells or bucket.former for bucket in series.buckets.values()):
+            return
+        if series.samples == self.samples:
             return
         series.fit_slopes()
         belief = believe(series)
@@ -185,6 +187,11 @@ class DefaultPolicy(Policy):
             actor.due = 0.0
         if series.changes != changes:
             actor.trials.clear()
+
+    def take_in(self, collective: Collective, sweep: Sweep) -> None:
+        super().take_in(collective, sweep)
+        actor = self._actor(collective)
+        actor.due, actor.samples = 0.0, None
 
     def _actor(self, collective: Collective) -> Actor:
         return self.actors.get(collective) or self.actors.setdefault(collective, Actor())

@@ -52,3 +52,13 @@ def upgrade() -> None:
         Column("size", Integer, nullable=False),
         sqlite_with_rowid=False,
     )
+    op.create_table(
+        "imported",
+        Column("workload_id", Text, primary_key=True),
+        Column("collective", Text, primary_key=True),
+        Column("size_bytes", BigInteger, primary_key=True),
+        Column("action", Text, primary_key=True),
+        Column("time_us", Double, primary_key=True),
+        Column("repeats", Integer, nullable=False),
+        sqlite_with_rowid=False,
+    )

@@ -1,0 +1,28 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+JsonFlag = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
+Url = Annotated[str, Option(envvar="TUNER_URL", help="The service.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with charts.")]
+Policies = Annotated[
+    list[str] | None, Option(help="NAME or NAME:setting=value,... Repeat it, or say 'all', to compare.")
+]
+Seed = Annotated[int, Option(min=0, help="The first seed.")]
+Noise = Annotated[float, Option(min=0, max=1, help="The deviation of a log time.")]
+
+ClusterName = Annotated[str | None, Option(help="pcie (the default), nvswitch, infiniband or collnet.")]
+Tables = Annotated[list[Path] | None, Option(help="Use the times in this log or table instead. Repeat it for more.")]
+Files = Annotated[list[Path], Argument(metavar="FILE...", help="Output of nccl-tests or rccl-tests, or tables.")]
+
+# What a file does not say.
+CollectiveName = Annotated[str | None, Option("--collective", help="Where a file does not say, or has several.")]
+ActionName = Annotated[
+    str | None, Option("--action", help="What was forced, where a file does not say: default, ring/ll or ring/default.")
+]
+Nodes = Annotated[int | None, Option(min=1, max=2**24, help="Where a file does not say, or has several.")]
+Ranks = Annotated[int | None, Option(min=1, max=2**24, help="Where a file does not say, or has several.")]
+Dataset = Annotated[str | None, Option(help="Keep only this value of a table's dataset column.")]

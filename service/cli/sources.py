@@ -1,0 +1,63 @@
+"""Turns options into the things that they name: measurements, clusters and policies."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from service.cli.display import note, progress
+from simulators.clusters import CLUSTERS, Cluster
+from simulators.measurements import Measurement, label
+from simulators.readers.measured import read_files
+from simulators.readers.runs import Given
+from tuner import Collective, InvalidInputError, policies
+from tuner.policies import PolicySettings
+
+
+def measurements(
+    files: Sequence[Path],
+    collective: str | None = None,
+    action: str | None = None,
+    nodes: int | None = None,
+    ranks: int | None = None,
+    runs: Sequence[int] | None = None,
+    dataset: str | None = None,
+) -> list[Measurement]:
+    forced = None if action is None else label(*action.split("/", 1))
+    given = Given(Collective(collective) if collective else None, forced, nodes, ranks, frozenset(runs or ()))
+    with progress("Reading", None):
+        found, notes = read_files(files, given)
+    note(*notes)
+    if not (kept := [measurement for measurement in found if dataset in (None, measurement.dataset)]):
+        raise InvalidInputError(f"no dataset is named {dataset!r}: expected {', '.join({m.dataset for m in found})}")
+    return kept
+
+
+def note_unusable(found: Sequence[Measurement]) -> None:
+    labels = [str(m.label) if m.size_bytes else "0 bytes" for m in found if not m.action]
+    if labels:
+        listed = "; ".join(dict.fromkeys(labels))
+        note(f"{len(labels)} times are not of one action with NCCL's own channels, and teach nothing: {listed}")
+
+
+def cluster(name: str) -> Cluster:
+    if name not in CLUSTERS:
+        raise InvalidInputError(f"unknown cluster {name!r}: expected {', '.join(CLUSTERS)}")
+    return CLUSTERS[name]
+
+
+def policy_settings(specs: Sequence[str]) -> dict[str, PolicySettings]:
+    """From `all`, `NAME` or `NAME:setting=value,...`."""
+    return {one: _settings(one) for spec in specs for one in (policies.POLICIES if spec == "all" else [spec])}
+
+
+def _settings(spec: str) -> PolicySettings:
+    name, _, listed = spec.partition(":")
+    if name not in policies.POLICIES:
+        raise InvalidInputError(f"unknown policy {name!r}: expected all, {', '.join(policies.POLICIES)}")
+    pairs = [pair.partition("=") for pair in listed.split(",") if pair]
+    try:
+        return policies.SETTINGS.validate_python({k: None if v == "null" else v for k, _, v in pairs} | {"name": name})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InvalidInputError(f"--policy {'.'.join(map(str, first['loc']))}: {first['msg']}") from None

@@ -1,0 +1,1 @@
+"""Reads what people bring: measurements, traces of jobs, the service's log and exported tables."""

@@ -1,0 +1,38 @@
+"""Measurements from files of any kind, which is told by content and never by name."""
+
+import io
+import re
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+
+from simulators.readers import perf_json, perf_text, spreadsheets
+from simulators.readers.files import first_lines, lines, opened, whole
+from simulators.readers.runs import Given, Reading, collect
+from tuner.errors import InvalidInputError
+
+
+def read_files(paths: Iterable[Path], given: Given = Given()) -> Reading:  # noqa: B008
+    """All of the files, or an error. Every note names its file."""
+    total = Reading([], [])
+    for path in paths:
+        reading = _read(path, given)
+        total.measurements.extend(reading.measurements)
+        total.notes.extend(f"{path}: {note}" for note in reading.notes)
+    if not total.measurements:
+        raise InvalidInputError("; ".join(total.notes) or "there is no such run")
+    return total
+
+
+def _read(path: Path, given: Given) -> Reading:
+    with opened(path) as file:
+        start = first_lines(file)
+        if re.match(r'\s*(\[\s*)?\{\s*"', start):
+            return collect(path.stem, perf_json.read_runs(whole(start, file)), given)
+        if header := spreadsheets.find_header(start.split("\n")):
+            return spreadsheets.read(path.stem, io.StringIO(whole(start, file)).readlines(), header, given)
+        if not (runs := list(perf_text.read_runs(chain(io.StringIO(start), lines(file))))):
+            raise InvalidInputError(
+                "found no header: neither nccl-tests' output nor a table with size_bytes and time_us"
+            )
+        return collect(path.stem, runs, given)

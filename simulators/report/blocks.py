@@ -1,0 +1,43 @@
+"""The parts of a report, and how numbers are written in them. All text is plain, never markup."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+
+class Heading(NamedTuple):
+    text: str
+
+
+class Table(NamedTuple):
+    columns: Sequence[str]
+    """One whose name starts with `>` is aligned to the right."""
+    rows: Sequence[Sequence[object]]
+
+
+class Chart(NamedTuple):
+    """Lines of y by x, with y on a log scale. A terminal leaves it out."""
+
+    title: str
+    x: str
+    """The axis's label. `size` makes it a log scale of bytes."""
+    y: str
+    lines: Mapping[str, Mapping[int, float]]
+    bold: str = "default"
+
+
+Block = str | Heading | Table | Chart
+
+
+def size(size_bytes: int) -> str:
+    power = min((max(size_bytes, 1).bit_length() - 1) // 10, len(UNITS) - 1)
+    return f"{size_bytes / 1024**power:.4g} {UNITS[power]}"
+
+
+def percent(share: float, signed: bool = False) -> str:
+    return f"{share:+z.1%}" if signed else f"{share:z.2%}"
+
+
+def interval(gain: Mapping[str, float]) -> str:
+    return "{} ({} to {})".format(*(percent(gain[name], signed=True) for name in ("estimate", "low", "high")))
