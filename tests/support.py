@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -14,18 +15,38 @@ import urllib3
 ROOT = Path(__file__).parents[1]
 COMMAND = str(Path(sys.executable).with_name("nccl-tuner"))
 MIB = 2**20
+SHARED = ROOT.parent / "shared" / "data"
+"""What others measured on real GPUs. It is not part of the project."""
+
+
+def shared_file(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"needs the measurements in {name}")
+    return SHARED / name
 
 
 def measured_table(name):
-    """Timings that others measured on real GPUs. They are not part of the project."""
-    path = ROOT.parent / "shared" / "data" / "tables" / f"{name}.csv"
-    if not path.exists():
-        pytest.skip(f"needs the measured table {name}.csv")
-    return path
+    return shared_file(f"tables/{name}.csv")
 
 
 def cli(*arguments, **options):
     return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def printed(*arguments, **options):
+    result = cli(*arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def rendered(url, folder, *options):
+    """The page's DOM once Chromium has loaded it."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    quiet = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
+    command = [chromium, "--headless", *flags, f"--user-data-dir={folder}/browser", *options, "--dump-dom", url]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 
 
 def torchrun(ranks, *arguments):

@@ -4,19 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support import MIB, cli, measured_table
-
-
-def printed(*arguments, **options):
-    result = cli(*arguments, **options)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+from tests.support import MIB, cli, measured_table, printed
 
 
 def test_the_demo_shows_a_gain_says_it_is_simulated_and_leaves_nothing_behind(tmp_path):
     text = printed("demo", cwd=tmp_path)
     assert text.startswith("Simulated")
-    assert re.search(r"1 GiB +ring/simple +[\d.]+ +tree/simple +[\d.]+ +\+2\d\.\d%", text)
+    assert re.search(r"32 MiB +ring/simple +[\d.]+ +tree/simple +[\d.]+ +\+4\d\.\d%", text)
     assert "Cost of learning" in text
     assert not list(tmp_path.iterdir())
 
@@ -54,7 +48,7 @@ def test_policies_are_compared_with_intervals():
 
 
 def test_simulated_rewards_never_reach_a_real_workload(url, client, workload):
-    real = replace(workload, nodes=4, ranks=32)
+    real = replace(workload, nodes=1, ranks=4)
     client.decide(real, "allreduce", MIB)
     printed("simulate", "--url", url, "--workload", real.name, "--rounds", 3, "--policy", "ucb1:width=0.1")
     found = {summary["rewards"]: summary["policy"] for summary in client.workloads(real.name)}
@@ -84,6 +78,13 @@ def test_status_lists_and_details_workloads(url, client, workload):
         ("simulate --cluster tpu", "pcie, nvswitch"),
         ("simulate --sizes 1X", "--sizes"),
         ("simulate --policy textbook:step_size=-1", "step_size"),
+        ("import", "FILE"),
+        ("import x.log", "--workload NAME, or --dry-run"),
+        ("import x.log --dry-run --action ring/fast", "unknown protocol"),
+        ("replay --pattern moe", "ddp, fsdp, tp"),
+        ("replay --pattern ddp --report no/such/folder.html", "cannot write"),
+        ("evaluate", "LOG file or --workload"),
+        ("log nobody --url {url}", "no workload"),
         ("smulate", "No such command"),
     ],
 )

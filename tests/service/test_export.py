@@ -34,6 +34,7 @@ def rows(client, workload):
 
 
 def test_the_plugin_runs_the_exported_table_near_measured_sizes_only(url, client, workload, load, tmp_path):
+    client.set_policy(workload, "sweep", repeats=5)
     teach(client, workload, {MIB: TIMES, 2 * MIB: TIMES, 8 * MIB: TIMES | {"tree/simple": 130}, 64 * MIB: TIMES})
     text = exported(url, workload.name)
     assert "NVIDIA's example" in text

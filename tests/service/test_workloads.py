@@ -17,7 +17,7 @@ def teach(client, workload, rounds=40, fast="tree/simple"):
 
 
 def test_inspection_shows_what_was_measured_and_learned(client, workload):
-    drawn = teach(client, workload)
+    drawn = teach(client, workload, rounds=150)
     state = client.inspect(workload)
     (size,) = state["sizes"]
     actions = {action["action"]: action for action in size["actions"]}
@@ -27,7 +27,7 @@ def test_inspection_shows_what_was_measured_and_learned(client, workload):
     assert actions["tree/simple"]["preference"] > actions["default"]["preference"]
     assert all(action["decisions"] == action["rewards"] == drawn.count(name) for name, action in actions.items())
     assert 0 < state["gain"]["low"] < 1 < state["gain"]["high"]
-    assert state["exploring_cost"] == pytest.approx(1 - drawn.count("tree/simple") / 40)
+    assert state["exploring_cost"] == pytest.approx(1 - drawn.count("tree/simple") / 150)
 
 
 def test_a_workload_with_no_rewards_claims_nothing(client, workload):

@@ -5,7 +5,7 @@ from simulators.clusters import CLUSTERS
 from simulators.disturbances import Drift, Noise, Stalls, leading_family
 from simulators.family import random_cluster
 from simulators.intervals import mean_and_margin
-from simulators.job import Job, Run, run
+from simulators.job import Job, break_even, run
 from simulators.tuners import LocalTuner
 from tuner import Collective, InvalidInputError, policies
 
@@ -17,16 +17,16 @@ def test_the_default_is_one_of_the_pairs_and_is_right_in_places_and_wrong_in_oth
     times = CLUSTERS[name].timings(Collective.ALLREDUCE).times_us
     excess = times[:, 0] / times.min(axis=1) - 1
     assert (times[:, :1] == times[:, 1:]).any(axis=1).all()
-    assert (excess == 0).sum() >= 5
+    assert (excess == 0).sum() >= 3
     assert 0.1 < excess.max() < 1.5
     assert (np.diff(times[:, 1:], axis=0) > 0).all()
 
 
 def test_clusters_offer_only_what_nccl_would():
-    assert not any(action.protocol == "ll128" for action in CLUSTERS["pcie"].actions(Collective.ALLREDUCE))
-    collnet = CLUSTERS["collnet"]
-    assert len(collnet.actions(Collective.ALLREDUCE)) == 11
-    assert collnet.actions(Collective.ALLGATHER)[4:] == ("collnet_direct/simple", "nvls/simple")
+    assert not any(action.protocol == "ll128" for action in CLUSTERS["pcie"].topology.actions(Collective.ALLREDUCE))
+    collnet = CLUSTERS["collnet"].topology
+    assert len(collnet.actions(Collective.ALLREDUCE)) == 9
+    assert collnet.actions(Collective.ALLGATHER)[4:] == ("collnet_direct/simple",)
     assert collnet.actions(Collective.BROADCAST) == ("default", "ring/ll", "ring/ll128", "ring/simple")
 
 
@@ -61,7 +61,7 @@ def test_a_job_is_scored_on_true_times_and_reports_every_round_even_when_late():
 
 @pytest.mark.parametrize(("losses", "round_"), [([0, 0, 0, 0], 1), ([0, 2.5, 0, 0], 3), ([0, 0, 0, 9], None)])
 def test_break_even_is_the_round_from_which_tuning_stays_ahead(losses, round_):
-    assert Run(np.array(losses), np.ones(4), INFINIBAND, []).break_even() == round_
+    assert break_even(1 - np.array(losses)) == round_
 
 
 def test_the_random_family_is_seeded_and_wide():

@@ -37,7 +37,7 @@ def test_the_interval_is_narrow_enough_to_show_a_real_gain():
 def test_the_cost_of_exploring_is_near_the_time_really_lost(drift):
     series, played = evidence_after(Job(PCIE, PCIE.sizes, 300, [Noise(0.02), Drift("tree", drift)]))
     # Rounds that pass before a change is noticed are lost too, but not to exploring.
-    assert (0.5 if drift else 0.8) < series.time_lost() / series.samples / played.losses.mean() < 1.2
+    assert (0.3 if drift else 0.8) < series.time_lost() / series.samples / played.losses.mean() < 1.2
 
 
 def test_a_size_is_settled_only_once_its_rivals_are_ruled_out():

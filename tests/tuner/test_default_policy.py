@@ -131,7 +131,7 @@ def test_overlapping_changes_do_not_make_it_flap():
     drifts = [Drift("tree", range(50, 150)), Drift("ll128", range(100, 400), 1.6), Drift("ring", range(200, 250), 3)]
     tuner = LocalTuner(DefaultPolicy(), 0)
     played = run(Job(INFINIBAND, INFINIBAND.sizes, 400, [Noise(0.03), *drifts]), tuner, 0)
-    assert played.losses[-50:].mean() < 0.02
+    assert played.losses[-50:].mean() < played.default_losses[-50:].mean() / 2
     assert tuner.policy.evidence[Collective.ALLREDUCE].changes <= 10
 
 

@@ -10,6 +10,7 @@ from tuner.vocabulary import Action, Collective, Mask, mask_of
 
 MEMORY = 100.0  # A mean rests on at most this many samples, so that it can follow a slow change.
 WANDER = 0.0008  # How far a log time is expected to move per √round.
+HEARSAY_FADE = 0.002  # Per round, the deviation added to a time that no job has confirmed: it may be stale.
 SLOPE_SPREAD = 0.28  # How far an action's dy/dx is expected to be from its bucket's.
 MASKS_KEPT = 4
 STALLS_HALF_LIFE = 1000.0  # Rounds, so that an erratic action is given another chance.
@@ -28,21 +29,27 @@ class Cell:
     runs: int = 1
     lean: float = 0.0
     """The recent mean of residuals, in deviations: far from 0 after a shift too small to look wild."""
+    hearsay: bool = False
+
+    def drift(self, now: float) -> float:
+        """The variance that has built up since the last sample."""
+        age = now - self.seen
+        return min(HEARSAY_FADE * age, 1) ** 2 if self.hearsay else WANDER**2 * age
 
     def add(self, x: float, y: float, now: float, noise: float) -> None:
-        kept = min(noise / (noise / self.weight + WANDER**2 * (now - self.seen)), MEMORY)
+        kept = min(noise / (noise / self.weight + self.drift(now)), MEMORY)
         dx, dy, fade = x - self.x, y - self.y, kept / self.weight
         self.weight = kept + 1
         self.x += dx / self.weight
         self.y += dy / self.weight
         self.xx = fade * self.xx + dx * (x - self.x)
         self.xy = fade * self.xy + dx * (y - self.y)
-        self.seen = now
+        self.seen, self.hearsay = now, False
         self.runs += 1
 
     def at(self, x: float, slope: float, now: float, noise: float) -> tuple[float, float]:
         """The mean and variance of the expected y at x, given the bucket's slope as a prior."""
-        variance = noise / self.weight + WANDER**2 * (now - self.seen)
+        variance = noise / self.weight + self.drift(now)
         if not (dx := x - self.x):
             return self.y, variance
         prior = noise / SLOPE_SPREAD**2

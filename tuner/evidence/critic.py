@@ -12,8 +12,9 @@ from tuner.evidence.series import Series
 from tuner.vocabulary import ACTIONS, Action
 
 DOUBT = 0.12  # A lone sample may be a stall: its deviation grows by this share of its distance from the best.
+FIRST_DOUBT = 0.2  # All else is judged against `default`, so its very first sample needs a second.
 TRUST = 3.0  # How many measured cells the prior's scale is worth.
-FAR = 1.0  # Beyond this distance in log time, a slow action says little more about its relatives.
+FAR = 1.5  # Beyond this distance in log time, a slow action says little more about its relatives.
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ def believe(series: Series, far: float | None = None) -> Belief:
     actions = tuple(action for action in ACTIONS if action in known)
     column = {action: i for i, action in enumerate(actions)}
     hopes = {(wild.bucket, wild.action): -wild.shift for wild in series.held if wild.shift < 0}
+    default_runs = sum(cell.runs for b in series.buckets.values() if (cell := b.cells.get(Action.DEFAULT)))
 
     samples, fastest, excesses = [], dict[int, float](), {action: list[float]() for action in actions}
     for row, index in enumerate(indices):
@@ -57,6 +59,8 @@ def believe(series: Series, far: float | None = None) -> Belief:
             for action, (y, variance) in estimates.items():
                 excess = y - best
                 doubt = DOUBT * excess / cells[action].runs ** 2
+                if action is Action.DEFAULT and default_runs == 1:
+                    doubt += FIRST_DOUBT
                 if not is_former:
                     doubt += min(hopes.get((index, action), 0), excess)
                 excesses[action].append(excess)

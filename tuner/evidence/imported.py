@@ -37,8 +37,9 @@ def take_in(series: Series, sweep: Sweep) -> None:
     for index, imported in cells.items():
         fastest = min(imported.values(), key=lambda cell: cell.y)
         bucket = series.bucket(index, fastest.x)
-        for action in imported:
+        for action, cell in imported.items():
             bucket.tally(action)
+            cell.hearsay = True
         if not bucket.cells:
             bucket.slope = slope_from_time(fastest.y)
         if series.samples:

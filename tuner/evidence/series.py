@@ -143,7 +143,9 @@ class Series:
         """These measurements as weak evidence for a similar workload: a former regime, which the first samples test."""
         hint = type(self)(shift=HINT_SHIFT)
         for index, bucket in self.buckets.items():
-            former = {a: Cell(c.x, c.y, 0.0, min(c.weight, 2), runs=c.runs) for a, c in bucket.cells.items()}
+            former = {
+                a: Cell(c.x, c.y, 0.0, min(c.weight, 2), runs=c.runs, hearsay=True) for a, c in bucket.cells.items()
+            }
             tallies = {action: Tally() for action in former}
             hint.buckets[index] = Bucket(bucket.x, tallies=tallies, former=former, slope=bucket.slope)
         return hint

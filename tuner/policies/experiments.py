@@ -10,8 +10,8 @@ from tuner.evidence.critic import Belief, expected_improvement
 from tuner.evidence.series import ABSURD, Series
 from tuner.vocabulary import Action, Mask
 
-FIRST_HORIZON = 110.0  # A workload is expected to go on for this many rounds,
-HORIZON_GROWTH = 1.4  # plus this many for each that it has had.
+FIRST_HORIZON = 40.0  # A workload is expected to go on for this many rounds,
+HORIZON_GROWTH = 1.0  # plus this many for each that it has had.
 THRIFT = 0.42  # 0 picks the trial with the most value, and 1 that with the most value for its cost.
 LEAST_COST = 0.003  # No trial is free. Without this, ties would be retried without end.
 WAITING = 0.02  # Beside the best trial, another starts only if a round's delay would forgo this share of its cost.
@@ -91,7 +91,8 @@ def recovery_check(series: Series, belief: Belief) -> tuple[Trial, float] | None
         index = belief.buckets[row]
         bucket = series.buckets[index]
         present = {a: y for a, y in zip(belief.actions, belief.mean[row].tolist(), strict=True) if a in mask}
-        former = {a: y for a, (y, _) in series.estimates(bucket, bucket.former).items() if a in mask}
+        lived = {action: cell for action, cell in bucket.former.items() if action in mask and not cell.hearsay}
+        former = {action: y for action, (y, _) in series.estimates(bucket, lived).items()}
         if not former:
             continue
         leader = min(present, key=present.__getitem__)

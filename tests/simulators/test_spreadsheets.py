@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from simulators.tables import read_table
-from tuner import InvalidInputError
+from simulators.measurements import label, medians, only
+from tuner import Collective, InvalidInputError
 
 CLEAN = """\
 dataset,collective,nodes,ranks,size_bytes,algorithm,protocol,channels,run,time_us
@@ -18,18 +18,11 @@ box,allreduce,1,4,1048576,default,default,,a,1200.5
 box,allreduce,1,4,1048576,ring,ll,,a,2400.25
 box,allreduce,1,4,1048576,nvls,simple,,a,800.125
 """
-TIMES = [[12.5, 11.75, 30.0], [1200.5, 2400.25, 800.125]]
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tables") / "table.csv"
-
-    def read(content, **wanted):
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_table(path, **wanted)
-
-    return read
+TIMES = {
+    "default": {1024: 12.5, 1048576: 1200.5},
+    "ring/ll": {1024: 11.75, 1048576: 2400.25},
+    "nvls/simple": {1024: 30.0, 1048576: 800.125},
+}
 
 
 SAVED_AS = {
@@ -47,22 +40,40 @@ SAVED_AS = {
 
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_table_gives_the_median_times_however_it_was_saved(read, form):
-    table = read(SAVED_AS[form])
-    assert table.timings.actions == ("default", "ring/ll", "nvls/simple")
-    assert (table.timings.sizes, table.timings.times_us.tolist(), table.left_out) == ((1024, 1048576), TIMES, {})
+    assert medians(read(SAVED_AS[form]).measurements) == TIMES
 
 
-def test_rows_that_cannot_be_played_are_counted(read):
-    extra = ["1024,ring,default,", "1024,default,ll,", "1024,ring,ll,4", "1024,nvls+pat,simple,", "64,ring,ll,"]
-    table = read(CLEAN + "".join(f"box,allreduce,1,4,{row},a,1.0\n" for row in extra))
-    assert (table.timings.times_us.tolist(), list(table.left_out.values())) == (TIMES, [4, 1])
+def test_runs_that_were_not_one_action_keep_their_labels_and_teach_nothing(read):
+    extra = ["ring,default,", "default,ll,", "ring,ll,4", "nvls+pat+ring,simple,"]
+    found = read(CLEAN + "".join(f"box,allreduce,1,4,1024,{row},a,1.0\n" for row in extra)).measurements
+    assert medians(found) == TIMES
+    assert list(medians(found, by_label=True))[4:] == [
+        "ring/default",
+        "default/ll",
+        "ring/ll, 4 channels",
+        "nvls+pat+ring/simple",
+    ]
+
+
+def test_the_input_of_nvidias_optimiser(read):
+    header = "collective,size_bytes,algorithm,protocol,channels,nodes,ranks,pipeOps,regBuff,bandwidth_gbps,latency_us\n"
+    [measurement] = read(header + "allgather,4096,ring,ll128,-1,2,16,-1,-1,0.2,21.5").measurements
+    assert (measurement.shape, measurement.action, measurement.time_us) == (("allgather", 2, 16), "ring/ll128", 21.5)
+
+
+def test_flags_supply_only_the_columns_that_are_missing(read):
+    flags = {"collective": Collective.REDUCE, "label": label("ring", "ll"), "nodes": 1, "ranks": 2}
+    [measurement] = read("ranks,size_bytes,time_us\n8,64,9.5", **flags).measurements
+    assert (measurement.shape, measurement.action) == (("reduce", 1, 8), "ring/ll")
+    with pytest.raises(InvalidInputError, match="give --collective, --nodes, --action"):
+        read("ranks,size_bytes,time_us\n8,64,9.5")
 
 
 def test_different_shapes_are_never_pooled(read):
-    both = CLEAN + CLEAN.replace(",1,4,", ",1,8,").replace("12.5", "99")
+    both = read(CLEAN + CLEAN.replace(",1,4,", ",1,8,").replace("12.5", "99")).measurements
     with pytest.raises(InvalidInputError, match=r"choose one.*--ranks 4;.*--ranks 8"):
-        read(both)
-    assert read(both, ranks=8).timings.times_us[0, 0] == 99
+        only(both)
+    assert medians(only(both, ranks=8))["default"][1024] == 99
 
 
 @pytest.mark.parametrize(
@@ -76,7 +87,6 @@ def test_different_shapes_are_never_pooled(read):
         (CLEAN.replace("11.25", "11,25"), "line 3: 11 fields"),
         (CLEAN.replace("1048576", "1.05E+06"), "line 7: size_bytes"),
         (CLEAN.replace("nvls,simple", "nvlz,simple"), "line 9: unknown algorithm 'nvlz'"),
-        (CLEAN.replace("default,default", "tree,ll"), "no size has a time for each of default"),
         (CLEAN.splitlines()[0] + '\nbox,allreduce,1,4,8,ring,ll,,a,"1,234"', "decimal comma or thousands"),
         (CLEAN.encode("utf-16"), "UTF-8"),
     ],
@@ -91,4 +101,4 @@ def test_a_bad_table_gets_a_message_that_names_the_cause(read, content, cause):
 @given(st.integers(0, len(CLEAN)), st.integers(0, 20), st.text(',;"\n\r\x00.-+e019 ½ring', max_size=6))
 def test_a_damaged_table_is_refused_or_gives_usable_times(read, start, length, text):
     with contextlib.suppress(InvalidInputError):
-        assert (read(CLEAN[:start] + text + CLEAN[start + length :]).timings.times_us > 0).all()
+        assert all(m.time_us > 0 for m in read(CLEAN[:start] + text + CLEAN[start + length :]).measurements)

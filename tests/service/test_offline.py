@@ -1,0 +1,165 @@
+"""The offline tools, through the command line and a real service."""
+
+import csv
+import io
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from simulators.clusters import CLUSTERS
+from simulators.disturbances import Noise
+from simulators.job import Job, run
+from simulators.tuners import RemoteTuner
+from tests.simulators.perf_logs import log
+from tests.support import MIB, cli, printed, rendered
+from tuner import Collective, Time, Workload
+
+PCIE = CLUSTERS["pcie"].timings(Collective.ALLREDUCE)
+
+
+def sweep(timings):
+    rng = np.random.default_rng(0)
+    return [
+        Time("allreduce", size, action, float(time_us * rng.lognormal(0, 0.02)))
+        for size, row in zip(timings.sizes, timings.times_us, strict=True)
+        for action, time_us in [*zip(timings.actions, row, strict=True)] * 2
+    ]
+
+
+@pytest.fixture
+def table(tmp_path):
+    pairs = {action: action.replace("/", ",").replace("default", "default,default") for action in PCIE.actions}
+    rows = [f"allreduce,1,4,{size},{pairs[action]},{time_us}\n" for _, size, action, time_us in sweep(PCIE)]
+    (tmp_path / "table.csv").write_text(
+        "collective,nodes,ranks,size_bytes,algorithm,protocol,time_us\n" + "".join(rows)
+    )
+    return tmp_path / "table.csv"
+
+
+def taught(url, workload, *arguments):
+    result = json.loads(printed("import", *arguments, "--workload", workload.name, "--url", url, "--json"))
+    return [(w["nodes"], w["ranks"], w["new"], w["repeated"]) for w in result["workloads"]]
+
+
+def test_a_dry_run_needs_no_service_and_prints_a_table_that_reads_back(tmp_path):
+    (path := tmp_path / "=cmd().log").write_text(log())
+    text = printed("import", path, "--dry-run", "--action", "Tree", "--url", "http://127.0.0.1:1")
+    first = next(csv.DictReader(io.StringIO(text)))
+    assert ",".join(first) == "dataset,collective,nodes,ranks,size_bytes,algorithm,protocol,channels,run,time_us"
+    assert ",".join(first.values()) == "'=cmd(),allreduce,2,4,1024,tree,default,,run1-oop,12.5"
+    (tmp_path / "again").write_text(text)
+    assert printed("import", tmp_path / "again", "--dry-run") == text
+
+
+def test_a_file_counts_once_under_any_name_and_a_bad_one_changes_nothing(url, client, workload, table, tmp_path):
+    (tmp_path / "a.log").write_text(log())
+    (tmp_path / "copy.log").write_text(log().replace("\n", "\r\n"))
+    (tmp_path / "bad.log").write_text(log().replace("81.5", "815"))
+    refused = cli(
+        "import", table, tmp_path / "bad.log", "--action", "default", "--workload", workload.name, "--url", url
+    )
+    assert (refused.returncode, "bad.log" in refused.stderr, client.workloads(workload.name)) == (1, True, [])
+
+    logs = tmp_path / "a.log", tmp_path / "copy.log", "--action", "default"
+    assert taught(url, workload, table, *logs) == [(1, 4, 210, 0), (2, 4, 6, 0)]
+    before = client.inspect(Workload(workload.name, 1, 4))
+    assert taught(url, workload, table) == [(1, 4, 0, 210)]
+    assert client.inspect(before["id"]) == before
+    client.reset(before["id"])
+    assert (
+        taught(url, workload, table, "--fingerprint", "gpu=A6000") == taught(url, workload, table) == [(1, 4, 210, 0)]
+    )
+
+
+def test_an_import_teaches_at_once_but_never_widens_what_is_allowed(client, workload):
+    times = {"default": 100.0, "ring/simple": 60.0, "ring/ll128": 20.0}
+    client.teach({workload: [Time("allreduce", MIB, action, t + i) for action, t in times.items() for i in range(3)]})
+    assert [row["action"] for row in client.export(workload.name)["rows"]] == ["ring/simple"]
+    assert client.inspect(workload)["sizes"][0]["leader"] == "ring/simple"
+    assert {client.decide(workload, "allreduce", MIB).action for _ in range(30)} <= {"ring/simple", "default"}
+    assert client.decide(workload, "allreduce", MIB, allowed=list(times)).action == "ring/ll128"
+
+
+def test_an_import_does_not_outrank_what_jobs_have_measured(client, workload):
+    played = run(Job(PCIE, [32 * MIB], 40, [Noise(0.02)]), RemoteTuner(client, workload), 0)
+    client.teach({workload: sweep(replace(PCIE, times_us=PCIE.times_us[:, ::-1]))})
+    assert [size["leader"] for size in client.inspect(workload)["sizes"]] == played.learned == ["tree/simple"]
+
+
+@pytest.mark.parametrize("fingerprint", [{}, {"gpu": "A6000"}])
+def test_a_job_that_starts_taught_loses_under_a_third_and_recovers_from_a_stale_sweep(client, workload, fingerprint):
+    def losses(suffix, swept, rounds):
+        own = replace(workload, name=workload.name + suffix)
+        if swept:
+            client.teach({own: sweep(swept)})
+        job = Job(PCIE, PCIE.sizes[::2], rounds, [Noise(0.02)])
+        return run(job, RemoteTuner(client, replace(own, fingerprint=fingerprint)), 0).losses
+
+    assert losses("warm", PCIE, 50).mean() < losses("cold", None, 50).mean() / 3
+    stale = losses("stale", replace(PCIE, times_us=PCIE.times_us[:, [0, 4, 1, 2, 3]]), 150)
+    assert stale[0] > 0.2
+    assert np.median(stale[-50:]) < 0.02
+
+
+def test_calibrate_prints_its_error_and_nccls(table):
+    result = json.loads(printed("calibrate", table, "--like", "pcie", "--json"))
+    assert result["held_out"]["median_error"] < 0.04 < 0.15 < result["nccl_model"]["median_error"]
+    assert result["held_out"]["near_best"] > 0.85 > result["default_near_best"]
+    assert "held out" in printed("calibrate", table)
+
+
+@pytest.mark.parametrize("pattern", ["ddp", "fsdp", "tp"])
+def test_replay_gives_step_time_and_break_even(pattern):
+    arguments = "--compute-ms", 200, "--policy", "default", "--policy", "always_default", "--json"
+    result = json.loads(printed("replay", "--pattern", pattern, "--cluster", "collnet", *arguments))
+    tuned, untuned = result["policies"]
+    assert 200 < result["best_step_ms"] <= tuned["final_step_ms"] * 1.001
+    assert (untuned["step_ms"], untuned["break_even_step"]) == (result["default_step_ms"], None)
+    assert (tuned["gain"] > 0) == bool(tuned["break_even_step"])
+
+
+def test_the_log_exports_whole_and_can_be_evaluated_and_replayed(url, client, workload, table, tmp_path):
+    policy = "--policy", "epsilon_greedy:epsilon=0.5"
+    printed("simulate", "--table", table, "--sizes", "1M,2M,8M,32M", "--url", url, "--workload", workload.name, *policy)
+    (path := tmp_path / "log.jsonl").write_text(printed("log", workload.name, "--url", url))
+    ids = [json.loads(line)["id"] for line in path.read_text().splitlines()]
+    assert (len(set(ids)), sorted(ids)) == (1200, ids)
+
+    printed("export", workload.name, "--url", url, "--output", tmp_path / "learned")
+    targets = "--table", tmp_path / "learned", "--action", "ring/ll", "--json"
+    result = printed("evaluate", path, *targets)
+    assert result == printed("evaluate", "--workload", workload.name, "--url", url, *targets)
+    learned, slow = json.loads(result)["targets"]
+    assert slow["doubly_robust"]["high"] < -0.4 < 0.15 < learned["doubly_robust"]["low"]
+
+    replayed = json.loads(printed("replay", path, "--table", table, "--json"))
+    assert (replayed["calls"], replayed["calls_per_step"]) == (1200, 4)
+    assert replayed["policies"][0]["break_even_step"] < 1500
+
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:20]))
+    declined = cli("evaluate", path, "--action", "tree/ll")
+    assert (declined.returncode, "cannot be judged" in declined.stdout) == (3, True)
+
+
+def test_a_report_is_one_page_that_a_browser_draws_with_users_text_as_text(url, workload, table, tmp_path):
+    printed("simulate", "--sizes", "1M,8M", "--rounds", 40, "--url", url, "--workload", workload.name)
+    (hostile := tmp_path / "<img src=x>$a$.conf").write_text("# nothing")
+    with table.open("a") as file:
+        file.write("allreduce,1,4,1024,tree,default,9.5\n")
+    commands = {
+        "import": (table, "--dry-run"),
+        "calibrate": (table,),
+        "simulate": ("--sizes", "1M,8M", "--rounds", 30),
+        "replay": ("--pattern", "fsdp", "--steps", 500),
+        "evaluate": ("--workload", workload.name, "--url", url, "--policy", "default", "--table", hostile),
+    }
+    pages = {}
+    for command, arguments in commands.items():
+        printed(command, *arguments, "--report", tmp_path / f"{command}.html")
+        page = pages[command] = (tmp_path / f"{command}.html").read_text()
+        assert all(part in page for part in ("Bus bandwidth of", ">fastest<", "Time lost while learning", "thompson"))
+        assert not any(part in page for part in ("<script", "<img", 'href="http', "@import"))
+    assert "<td>tree/default</td>" in pages["import"]
+    assert "&lt;img src=x&gt;$a$.conf" in rendered((tmp_path / "evaluate.html").as_uri(), tmp_path)
