@@ -20,7 +20,8 @@ def timed(name, path, *arguments):
     assert status == 0
     seconds, megabytes = time.perf_counter() - start, path.stat().st_size / 1e6
     print(
-        f"{name:44} {megabytes:5.0f} MB {seconds:6.2f} s {megabytes / seconds:4.0f} MB/s {usage.ru_maxrss / 1e3:4.0f} MB peak"
+        f"{name:44} {megabytes:5.0f} MB {seconds:6.2f} s {megabytes / seconds:4.0f} MB/s "
+        f"{usage.ru_maxrss / 1e3:4.0f} MB peak"
     )
 
 

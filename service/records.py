@@ -1,10 +1,12 @@
 """What the service remembers, apart from how it is stored and how it is sent."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-from tuner.context import Choice, Context
+from service.controls import Controls
+from tuner.context import Choice
 from tuner.policies import DefaultSettings, PolicySettings
 from tuner.vocabulary import Action, Collective, Outcome
 from tuner.workload import Workload
@@ -27,6 +29,10 @@ class DecisionId(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self | None:
         return cls(text[:16], int(text[17:], 16)) if _DECISION_ID.fullmatch(text) else None
+
+    @staticmethod
+    def workloads(texts: Iterable[str]) -> set[str]:
+        return {text[:16] for text in texts if _DECISION_ID.fullmatch(text)}
 
 
 _DECISION_ID = re.compile("[0-9a-f]{16}-[0-9a-f]{14}")
@@ -61,6 +67,14 @@ class Answer(NamedTuple):
     size: int
 
 
+class Event(NamedTuple):
+    workload_id: str
+    """Empty for the fleet."""
+    stamp: Stamp
+    what: str
+    detail: dict[str, Any]
+
+
 class Imported(NamedTuple):
     collective: Collective
     size_bytes: int
@@ -73,16 +87,10 @@ class WorkloadRecord:
     id: str
     workload: Workload
     settings: PolicySettings = field(default_factory=DefaultSettings)
-    failed: dict[Collective, list[Action]] = field(default_factory=dict)
+    controls: Controls = field(default_factory=Controls)
     version: Stamp = 0
     since: Stamp = 0
     """When learning last began: at creation or at a reset."""
     decisions: int = 0
     rewards: int = 0
     deleted: bool = False
-
-    def offered(self, context: Context) -> Context:
-        """The context without the actions that have failed."""
-        if failed := self.failed.get(context.collective):
-            return context._replace(mask=tuple(action for action in context.mask if action not in failed))
-        return context

@@ -10,15 +10,27 @@ from contextlib import contextmanager
 import uvicorn
 
 from service.api.app import create_app
+from service.api.gate import Tokens
+from service.limits import KEEP_DAYS, MAX_WORKLOADS
 from service.storage.database import Database
 from tuner.errors import InvalidInputError, UnavailableError
+
+NO_TOKENS = Tokens()
 
 
 class Server:
     """Takes the port and opens the database at once, so that either failure is one clear error."""
 
-    def __init__(self, db: str, host: str = "127.0.0.1", port: int = 0) -> None:
-        self._socket = _listen(host, port)
+    def __init__(
+        self,
+        db: str,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        tokens: Tokens = NO_TOKENS,
+        keep_days: float = KEEP_DAYS,
+        max_workloads: int = MAX_WORKLOADS,
+    ) -> None:
+        self._socket = _listen(host, port, guarded=bool(tokens))
         try:
             self.database = Database(db)
         except BaseException:
@@ -27,19 +39,24 @@ class Server:
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         config = uvicorn.Config(
-            create_app(self.database),
+            create_app(self.database, tokens, keep_days, max_workloads),
+            log_config=None,
             log_level="warning",
             access_log=False,
             proxy_headers=False,
+            ws="none",
             # Longer than a typical epoch, so that a job's connection is still there when it reports.
             timeout_keep_alive=600,
-            timeout_graceful_shutdown=4,
+            timeout_graceful_shutdown=2,
         )
         self._uvicorn = uvicorn.Server(config)
 
     def run(self) -> None:
         """Serve until SIGINT or SIGTERM, then finish the calls under way."""
         self._uvicorn.run([self._socket])
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
 
     @contextmanager
     def in_background(self) -> Iterator[str]:
@@ -48,17 +65,19 @@ class Server:
         try:
             yield self.url
         finally:
-            self._uvicorn.should_exit = True
+            self.stop()
             thread.join()
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, guarded: bool) -> socket.socket:
     try:
         family, *_, address = min(socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM))
     except (OSError, UnicodeError):
         raise InvalidInputError(f"--host {host!r} is not an address or a known name") from None
-    if not ipaddress.ip_address(address[0]).is_loopback:
-        raise InvalidInputError(f"refusing to listen on {host!r}: without authentication, only loopback is safe")
+    if not guarded and not ipaddress.ip_address(address[0]).is_loopback:
+        raise InvalidInputError(
+            f"refusing to listen on {host!r}: set TUNER_TOKEN and TUNER_ADMIN_TOKEN, or use only loopback"
+        )
     try:
         return socket.create_server(address[:2], family=family, backlog=2048)
     except OSError as error:

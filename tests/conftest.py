@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from service.server import Server
 from tests.plugin.host import HERE, Host, compile_c
+from tests.postgres import running
 from tuner import Client, Workload
 from tuner.plugin import library_path
 
@@ -33,6 +34,12 @@ def url(db):
     """One real server for the whole run. Tests keep apart by using their own workloads."""
     with Server(str(db)).in_background() as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running() as server:
+        yield server
 
 
 @pytest.fixture

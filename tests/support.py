@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -49,6 +50,11 @@ def rendered(url, folder, *options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
 def torchrun(ranks, *arguments):
     """The command and the environment for a job on this machine."""
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", f"--nproc-per-node={ranks}"
@@ -56,17 +62,17 @@ def torchrun(ranks, *arguments):
     return [sys.executable, *launcher, *map(str, arguments)], env | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
-def http(method, url, body=None, content_type="application/json"):
+def http(method, url, body=None, content_type="application/json", headers=None):
     data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
     with urllib3.PoolManager(retries=False, timeout=60) as pool:
-        return pool.request(method, url, body=data, headers={"Content-Type": content_type})
+        return pool.request(method, url, body=data, headers={"Content-Type": content_type} | (headers or {}))
 
 
 @contextmanager
-def serving(db, port=0):
+def serving(db, port=0, **options):
     """`nccl-tuner serve` in its own process, which is killed without warning at the end."""
     with subprocess.Popen(
-        [COMMAND, "serve", "--db", db, "--port", str(port)], stdout=subprocess.PIPE, text=True
+        [COMMAND, "serve", "--db", db, "--port", str(port)], stdout=subprocess.PIPE, text=True, **options
     ) as process:
         try:
             yield process, re.search(r"http://\S+", process.stdout.readline())[0]

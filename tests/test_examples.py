@@ -1,5 +1,4 @@
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -7,13 +6,8 @@ from pathlib import Path
 import pytest
 
 from service.storage.database import Database
-from tests.support import ROOT, torchrun
+from tests.support import ROOT, free_port, torchrun
 from tuner import Workload
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
 
 
 def test_the_http_example_learns_between_launches_and_reports_wrong_data(url, client, workload):
@@ -26,7 +20,10 @@ def test_the_http_example_learns_between_launches_and_reports_wrong_data(url, cl
     options = "--url", url, "--name", workload.name, "--ranks", "8", "--", "sh", "-c", nccl_tests
     subprocess.run([sys.executable, ROOT / "examples" / "http_only.py", *options], check=True)
     detail = client.inspect(Workload(workload.name, 1, 8))
-    assert (detail["sizes"][0]["leader"], detail["failed"]) == ("tree/simple", {"allreduce": ["ring/simple"]})
+    assert (detail["sizes"][0]["leader"], [rule["action"] for rule in detail["controls"]["failed"]]) == (
+        "tree/simple",
+        ["ring/simple"],
+    )
 
 
 def test_the_slurm_script_runs_the_ddp_example_and_keeps_the_database(tmp_path):
@@ -43,8 +40,8 @@ def test_the_slurm_script_runs_the_ddp_example_and_keeps_the_database(tmp_path):
         "SLURM_NNODES": "1",
         "SLURM_GPUS_PER_NODE": "2",
         "SLURMD_NODENAME": "127.0.0.1",
-        "MASTER_PORT": free_port(),
-        "TUNER_PORT": free_port(),
+        "MASTER_PORT": str(free_port()),
+        "TUNER_PORT": str(free_port()),
         "TUNER_DB": str(tmp_path / "kept.db"),
     }
     command = ["examples/slurm.sh", "--steps", "40", "--width", "8"]

@@ -3,6 +3,7 @@
 from tuner.client import Client, Decision, Request, Reward, Time
 from tuner.errors import (
     BadReplyError,
+    DeniedError,
     InvalidInputError,
     KeyConflictError,
     LostRankError,
@@ -20,6 +21,7 @@ __all__ = [
     "Client",
     "Collective",
     "Decision",
+    "DeniedError",
     "InvalidInputError",
     "KeyConflictError",
     "LostRankError",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ import urllib3
 
 from tuner.errors import (
     BadReplyError,
+    DeniedError,
     InvalidInputError,
     KeyConflictError,
     NotFoundError,
@@ -29,7 +31,10 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 Json = dict[str, Any]
 T = TypeVar("T")
 
+_FOR_JOBS = ("/v1/decisions", "/v1/rewards", "/v1/export")
 _REFUSALS: dict[int, type[TunerError]] = {
+    401: DeniedError,
+    403: DeniedError,
     404: NotFoundError,
     409: KeyConflictError,
     413: InvalidInputError,
@@ -76,12 +81,15 @@ class Time(NamedTuple):
 class Client:
     """Keep-alive connections to one service. Threads may share a client.
 
+    Without `token`, a job's calls send `TUNER_TOKEN` and the others `TUNER_ADMIN_TOKEN`, or whichever is set.
     `timeout` limits each wait on the network, in seconds. A call that meets a network error or a 502, 503 or 504
     is sent again up to `retries` times, which is safe for every call, and then raises `UnavailableError`.
     The client never makes up an action: a rank that fell back alone would hang the others.
     """
 
-    def __init__(self, url: str | None = None, *, timeout: float = 5.0, retries: int = 3) -> None:
+    def __init__(
+        self, url: str | None = None, *, token: str | None = None, timeout: float = 5.0, retries: int = 3
+    ) -> None:
         self.url = (url or os.environ.get("TUNER_URL") or DEFAULT_URL).rstrip("/")
         if not self.url.startswith(("http://", "https://")):
             raise InvalidInputError(f"the service's URL must start with http:// or https://, not {self.url!r}")
@@ -95,8 +103,9 @@ class Client:
             raise_on_status=False,
             respect_retry_after_header=False,
         )
-        headers = {"Content-Type": "application/json"}
-        self._pool = urllib3.PoolManager(maxsize=16, timeout=timeout, retries=retry, headers=headers)
+        self._pool = urllib3.PoolManager(maxsize=16, timeout=timeout, retries=retry)
+        job, admin = (os.environ.get(name, "").strip() for name in ("TUNER_TOKEN", "TUNER_ADMIN_TOKEN"))
+        self._job_headers, self._admin_headers = _headers(token or job or admin), _headers(token or admin or job)
 
     def __enter__(self) -> Self:
         return self
@@ -220,20 +229,43 @@ class Client:
         self._call("PUT", "/v1/workloads", body, read=dict)
 
     def reset(self, workload: Workload | str) -> None:
-        """Forget what a workload has learned. Its policy's settings, failures and answered keys stay."""
+        """Forget what a workload has learned. Its policy's settings, controls and answered keys stay."""
         self._call("POST", f"{_path(workload)}/reset", read=dict)
 
-    def clear_failures(self, workload: Workload | str) -> None:
-        """Offer again the actions that were reported as `failed`."""
-        self._call("DELETE", f"{_path(workload)}/failures", read=dict)
+    def control(
+        self,
+        control: str,
+        workload: Workload | str | None,
+        *,
+        action: str | None = None,
+        collective: str | None = None,
+        size_bytes: int | None = None,
+    ) -> Json:
+        """Give an operator's order for a workload, or with None for the fleet. Returns the controls as they stand."""
+        where = {
+            "workload_id": None if workload is None else _id(workload),
+            "collective": collective,
+            "size_bytes": size_bytes,
+        }
+        return self._call("POST", "/v1/controls", {"control": control, "action": action, **where}, read=dict)
+
+    def fleet(self) -> Json:
+        """The controls that apply to every workload."""
+        return self._call("GET", "/v1/controls", read=dict)
+
+    def events(self, workload: Workload | str | None = None, *, limit: int = 100) -> list[Json]:
+        """What operators did, which actions failed and when timings changed, newest first."""
+        query = {"limit": limit} | ({"workload_id": _id(workload)} if workload else {})
+        return self._call("GET", f"/v1/events?{urlencode(query)}", read=lambda reply: list(reply["events"]))
 
     def delete(self, workload: Workload | str) -> None:
         self._call("DELETE", _path(workload), read=dict)
 
     def _call(self, method: str, path: str, body: Json | None = None, *, read: Callable[[Json], T]) -> T:
         content = None if body is None else json.dumps(body, default=_plain, separators=(",", ":")).encode()
+        headers = self._job_headers if path.startswith(_FOR_JOBS) else self._admin_headers
         try:
-            response = self._pool.urlopen(method, self.url + path, body=content, redirect=False)
+            response = self._pool.urlopen(method, self.url + path, body=content, headers=headers, redirect=False)
         except urllib3.exceptions.LocationValueError as error:
             raise InvalidInputError(f"{self.url!r} is not a valid URL") from error
         except urllib3.exceptions.HTTPError as error:
@@ -255,8 +287,18 @@ class Client:
             return stranger(f"{self.url} answered {response.status}: {response.data[:80]!r}")
 
 
+def _headers(token: str) -> dict[str, str]:
+    if not re.fullmatch("[!-~]*", token):
+        raise InvalidInputError("a token must be printable ASCII, with no spaces")
+    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+
+
+def _id(workload: Workload | str) -> str:
+    return workload if isinstance(workload, str) else workload.id
+
+
 def _path(workload: Workload | str) -> str:
-    return f"/v1/workloads/{quote(workload if isinstance(workload, str) else workload.id, safe='')}"
+    return f"/v1/workloads/{quote(_id(workload), safe='')}"
 
 
 def _plain(value: object) -> object:

@@ -13,6 +13,10 @@ class KeyConflictError(TunerError):
     """The key was already answered for different requests."""
 
 
+class DeniedError(TunerError):
+    """The token is missing or wrong, or is not the admin's."""
+
+
 class NotFoundError(TunerError):
     """There is no such workload or key."""
 

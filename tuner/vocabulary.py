@@ -131,6 +131,20 @@ class Outcome(StrEnum):
     FAILED = "failed"
 
 
+class Control(StrEnum):
+    """What an operator can order."""
+
+    FREEZE = "freeze"
+    UNFREEZE = "unfreeze"
+    PIN = "pin"
+    UNPIN = "unpin"
+    BAN = "ban"
+    UNBAN = "unban"
+    CLEAR = "clear"
+    OFF = "off"
+    ON = "on"
+
+
 class Status(StrEnum):
     """What became of a reward."""
 

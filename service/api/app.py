@@ -1,15 +1,20 @@
 """The web application."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from service.api import errors, jobs, workloads
+from service import dashboard
+from service.api import controls, errors, jobs, workloads
+from service.api.gate import Gate, Tokens
 from service.api.metrics import Metrics
+from service.core.retention import keep_pruning
 from service.core.writer import Writer
 from service.storage.database import Database
 
@@ -21,16 +26,19 @@ Learns which of NCCL's algorithms and protocols is fastest for each collective a
 3. Send what you measured to `POST /v1/rewards`, and repeat.
 
 Sizes are in bytes, times in microseconds and bandwidths in GB/s, all as nccl-tests prints them.
+If the service has tokens, the job token opens decisions, rewards, export and metrics, and the admin token everything.
 """
 
 
-def create_app(database: Database) -> FastAPI:
+def create_app(database: Database, tokens: Tokens, keep_days: float, max_workloads: int) -> FastAPI:
     """The application closes `database` when it shuts down."""
-    writer, metrics = Writer(database), Metrics()
+    writer, metrics = Writer(database, max_workloads), Metrics()
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        pruning = asyncio.create_task(keep_pruning(writer, keep_days))
         yield
+        pruning.cancel()
         await writer.close()
         database.close()
 
@@ -40,13 +48,18 @@ def create_app(database: Database) -> FastAPI:
         description=DESCRIPTION,
         lifespan=lifespan,
         redoc_url=None,
+        responses=errors.documented(401, 403, 503),
         generate_unique_id_function=lambda route: route.name,
     )
     errors.install(app)
     app.include_router(jobs.routes(writer, metrics))
     app.include_router(workloads.routes(writer))
+    app.include_router(controls.routes(writer))
+    app.include_router(dashboard.routes(database))
+    app.add_middleware(Gate, tokens=tokens, metrics=metrics)
+    _describe_tokens(app)
 
-    @app.get("/healthz", tags=["monitoring"], responses=errors.documented(503))
+    @app.get("/healthz", tags=["monitoring"], openapi_extra={"security": []})
     def health() -> dict[str, str]:
         """200 while the database can be read."""
         with database.read() as store:
@@ -58,8 +71,16 @@ def create_app(database: Database) -> FastAPI:
         """Counters since the process started, in Prometheus's text format."""
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/", include_in_schema=False)
-    async def home() -> Response:
-        return RedirectResponse("docs")
-
     return app
+
+
+def _describe_tokens(app: FastAPI) -> None:
+    """The gate checks tokens before any route, so FastAPI does not know of them."""
+    plain = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        schema = plain()
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return schema | {"security": [{"token": []}]}
+
+    app.openapi = openapi  # type: ignore[method-assign]

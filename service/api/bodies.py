@@ -7,11 +7,12 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from service.core.imports import Lesson
+from service.core.operations import Order
 from service.core.tuning import Question, Report
 from service.records import Imported
 from tuner.context import Context
 from tuner.policies import PolicySettings
-from tuner.vocabulary import MAX_BATCH, MAX_SIZE_BYTES, Action, Collective, Outcome, mask_of
+from tuner.vocabulary import MAX_BATCH, MAX_SIZE_BYTES, Action, Collective, Control, Outcome, mask_of
 from tuner.workload import Workload
 
 _PRINTABLE = r"^[^\x00-\x1f\x7f-\x9f]*$"
@@ -138,3 +139,23 @@ class LessonBody(Body):
 
 class ImportBody(Body):
     workloads: list[LessonBody] = Field(min_length=1, max_length=MAX_BATCH)
+
+
+class ControlBody(Body):
+    control: Control
+    """`freeze` keeps to today's leaders. `pin` runs an action wherever it is allowed. `clear` lifts failures.
+    `off` answers `default`."""
+    workload_id: Name | None
+    """Null for the whole fleet, which takes `ban`, `unban`, `off` and `on`."""
+    action: ActionName | None = None
+    """Needed for `pin` and `ban`. For `unpin`, `unban` and `clear`, this and the next two narrow what is lifted."""
+    collective: CollectiveName | None = None
+    size_bytes: Size | None = None
+    """Only the sizes that are nearest to the same power of two."""
+
+    def order(self) -> Order:
+        action, collective = (
+            Action(self.action) if self.action else None,
+            Collective(self.collective) if self.collective else None,
+        )
+        return Order(self.control, self.workload_id, action, collective, self.size_bytes)

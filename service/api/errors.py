@@ -1,5 +1,6 @@
 """Every refusal is JSON with a one-line `message`."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
@@ -10,18 +11,22 @@ from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from service.api.replies import Error, Problem
 from tuner.errors import InvalidInputError, KeyConflictError, NotFoundError, TunerError, UnavailableError
 
 MAX_BODY_BYTES = 2**21
+BODY_SECONDS = 30  # A caller that stalls must not keep its share of the room for calls.
 
 _MEANINGS = {
+    401: "The token is missing or wrong.",
+    403: "This needs the admin token. Or, with no tokens set, the call came from another site.",
     404: "There is no such workload or key.",
     409: "The key was already answered for different requests.",
     413: "The body is over 2 MiB.",
     422: "The request is malformed. Nothing changed.",
-    503: "The database cannot be used at present. Retry.",
+    503: "The service is overloaded, or cannot use its database. Retry.",
 }
 
 logger = logging.getLogger("nccl-tuner")
@@ -39,10 +44,14 @@ class _JsonRequest(Request):
             if self.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
                 raise HTTPException(422, "Content-Type: must be application/json")
             body = bytearray()
-            async for chunk in self.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise HTTPException(413, f"body: must be at most {MAX_BODY_BYTES} bytes")
+            try:
+                async with asyncio.timeout(BODY_SECONDS):
+                    async for chunk in self.stream():
+                        body += chunk
+                        if len(body) > MAX_BODY_BYTES:
+                            raise HTTPException(413, f"body: must be at most {MAX_BODY_BYTES} bytes")
+            except (TimeoutError, ClientDisconnect):
+                raise HTTPException(408, f"body: did not arrive within {BODY_SECONDS} s") from None
             self._body = bytes(body)
         return self._body
 
@@ -72,7 +81,7 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def refused(_: Request, error: HTTPException) -> Response:
-        return _reply(error.status_code, Error(message=error.detail), error.headers)
+        return refusal(error)
 
     @app.exception_handler(NotFoundError)
     @app.exception_handler(KeyConflictError)
@@ -84,6 +93,10 @@ def install(app: FastAPI) -> None:
     async def unavailable(_: Request, error: UnavailableError) -> Response:
         logger.error("%s", error)
         return _reply(503, Error(message=str(error)), {"Retry-After": "1"})
+
+
+def refusal(error: HTTPException) -> Response:
+    return _reply(error.status_code, Error(message=error.detail), error.headers)
 
 
 def _field(location: list[str | int]) -> str:

@@ -11,31 +11,32 @@ from service.api.errors import JsonRoute, documented
 from service.api.metrics import Metrics
 from service.core import tuning
 from service.core.writer import Writer
-from service.records import LoggedDecision
+from service.records import DecisionId, LoggedDecision
 
 
 def routes(writer: Writer, metrics: Metrics) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["jobs"], route_class=JsonRoute)
 
-    @router.post("/decisions", response_model=replies.Decisions, responses=documented(409, 413, 422, 503))
+    @router.post("/decisions", response_model=replies.Decisions, responses=documented(409, 413, 422))
     async def decide(body: DecisionsBody) -> Response:
         """Choose an action for each request. The answer is on disk before it is sent.
 
         Every rank must run the same action, or the job hangs. Let rank 0 ask and broadcast the answer,
         or let every rank ask with the same `key`.
         """
-        logged: list[LoggedDecision] = await writer.submit(tuning.decide, body.question())
+        question = body.question()
+        logged: list[LoggedDecision] = await writer.submit(tuning.decide, question, [question.workload.id])
         metrics.decisions.inc(len(logged))
         return _json(
             decisions=[{"id": str(i), "action": c.action.value, "probability": c.probability} for i, _, c in logged]
         )
 
-    @router.post("/rewards", response_model=replies.Results, responses=documented(413, 422, 503))
+    @router.post("/rewards", response_model=replies.Results, responses=documented(413, 422))
     async def reward(body: RewardsBody) -> Response:
         """Report what was measured under earlier decisions, in any order. A decision's first reward is the one
         that counts, so a retry is safe."""
         reports = [reward.report() for reward in body.rewards]
-        statuses = await writer.submit(tuning.reward, reports)
+        statuses = await writer.submit(tuning.reward, reports, DecisionId.workloads(report.id for report in reports))
         metrics.count_rewards(statuses)
         return _json(results=[{"id": r.id, "status": s.value} for r, s in zip(reports, statuses, strict=True)])
 

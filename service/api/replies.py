@@ -1,10 +1,12 @@
 """What the service answers."""
 
 from datetime import UTC, datetime
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from service import records
+from service.controls import Controls
 from service.core.export import LaunchChoice, Row
 from service.core.inspection import Findings, SizeView
 from service.records import Entry, Stamp, WorkloadRecord
@@ -46,8 +48,7 @@ class Summary(Reply):
     ranks: int
     fingerprint: dict[str, str]
     policy: PolicySettings
-    failed: dict[Collective, list[Action]]
-    """Actions that are withheld until the failures are cleared."""
+    controls: Controls
     decisions: int
     rewards: int
     since: datetime
@@ -60,7 +61,7 @@ class Summary(Reply):
             id=record.id,
             **vars(record.workload),
             policy=record.settings,
-            failed=record.failed,
+            controls=record.controls,
             decisions=record.decisions,
             rewards=record.rewards,
             since=_time(record.since),
@@ -130,6 +131,23 @@ class LoggedDecision(Decision):
 
 class Log(Reply):
     decisions: list[LoggedDecision]
+
+
+class Event(Reply):
+    time: datetime
+    workload_id: str | None
+    """Null for the fleet."""
+    what: str
+    """A control; or `policy`, `import`, `reset` or `delete`; or `failed` or `change`, which come from jobs."""
+    detail: dict[str, Any]
+
+    @classmethod
+    def of(cls, event: records.Event) -> Self:
+        return cls(time=_time(event.stamp), workload_id=event.workload_id or None, what=event.what, detail=event.detail)
+
+
+class Events(Reply):
+    events: list[Event]
 
 
 class Problem(Reply):

@@ -20,7 +20,7 @@ Limit = Annotated[int, Query(ge=1, le=MAX_BATCH)]
 
 
 def routes(writer: Writer) -> APIRouter:
-    router = APIRouter(prefix="/v1", tags=["workloads"], route_class=JsonRoute, responses=documented(422, 503))
+    router = APIRouter(prefix="/v1", tags=["workloads"], route_class=JsonRoute, responses=documented(422))
     database, missing = writer.database, documented(404)
 
     @router.get("/workloads")
@@ -43,8 +43,8 @@ def routes(writer: Writer) -> APIRouter:
     def inspect_workload(workload_id: Name) -> Detail:
         """The gain over `default`, and for each size and action its preference, probability, counts and bandwidth."""
         with database.read() as store:
-            live = load(store, existing(store, workload_id))
-        return Detail.of(live.record, inspect(live))
+            live, fleet = load(store, existing(store, workload_id)), store.fleet()
+        return Detail.of(live.record, inspect(live, fleet))
 
     @router.get("/workloads/{workload_id}/decisions", responses=missing)
     def look_up_decisions(
@@ -89,23 +89,18 @@ def routes(writer: Writer) -> APIRouter:
         """
         with database.read() as store:
             records = {record.id: record for wanted in workload for record in named(store, wanted)}
-            lives = [load(store, record) for record in records.values()]
-        rows, launch = export(lives)
+            lives, fleet = [load(store, record) for record in records.values()], store.fleet()
+        rows, launch = export(lives, fleet)
         return Export(workloads=[Summary.of(live.record) for live in lives], rows=rows, launch=launch)
 
     @router.post("/workloads/{workload_id}/reset", responses=missing)
     async def reset_workload(workload_id: Name) -> Summary:
-        """Forget what was learned. The policy's settings, the failures, the log and the answered keys stay."""
+        """Forget what was learned. The policy's settings, the controls, the log and the answered keys stay."""
         return Summary.of(await writer.operate(lambda session: operations.reset(session, workload_id)))
-
-    @router.delete("/workloads/{workload_id}/failures", responses=missing)
-    async def clear_failures(workload_id: Name) -> Summary:
-        """Offer again the actions that were reported as `failed`."""
-        return Summary.of(await writer.operate(lambda session: operations.clear_failures(session, workload_id)))
 
     @router.delete("/workloads/{workload_id}", responses=missing)
     async def delete_workload(workload_id: Name) -> Summary:
-        """Remove a workload with its settings, failures and log. Keys keep their answers, so that ranks agree."""
+        """Remove a workload with its settings, controls and log. Keys keep their answers, so that ranks agree."""
         return Summary.of(await writer.operate(lambda session: operations.delete(session, workload_id)))
 
     return router

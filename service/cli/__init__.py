@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
-from service.cli import export, logged, measured, replay, serve, simulate, status
+from service.cli import control, export, logged, measured, replay, serve, simulate, status
 from tuner.errors import TunerError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 _COMMANDS = (
     *(simulate.demo, serve.serve, status.status, export.export, export.plugin_path),
     *(measured.import_, measured.calibrate, simulate.simulate, replay.replay, logged.log, logged.evaluate),
+    *(control.control, status.events, serve.backup, serve.restore, serve.copy),
 )
 for command in _COMMANDS:
     app.command(command.__name__.strip("_").replace("_", "-"))(command)

@@ -1,9 +1,13 @@
 """Options that several commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from tuner.errors import InvalidInputError
+from tuner.vocabulary import MAX_SIZE_BYTES
 
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 Url = Annotated[str, Option(envvar="TUNER_URL", help="The service.")]
@@ -26,3 +30,11 @@ ActionName = Annotated[
 Nodes = Annotated[int | None, Option(min=1, max=2**24, help="Where a file does not say, or has several.")]
 Ranks = Annotated[int | None, Option(min=1, max=2**24, help="Where a file does not say, or has several.")]
 Dataset = Annotated[str | None, Option(help="Keep only this value of a table's dataset column.")]
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text.lower())
+    size = round(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if not 1 <= size <= MAX_SIZE_BYTES:
+        raise InvalidInputError(f"--size and --sizes take bytes from 1 to 1T, such as 64K or 25M, not {text!r}")
+    return size

@@ -1,14 +1,13 @@
 """The options of `nccl-tuner simulate` and `nccl-tuner demo`."""
 
 import math
-import re
 from typing import Annotated
 
 from typer import Option
 
 from service.cli import options
 from tuner.errors import InvalidInputError
-from tuner.vocabulary import MAX_SIZE_BYTES, Collective
+from tuner.vocabulary import Collective
 
 
 def demo(as_json: options.JsonFlag = False) -> None:
@@ -58,7 +57,7 @@ def simulate(
     if workload and not url:
         raise InvalidInputError("--workload needs --url")
 
-    wanted = [_bytes(text) for text in sizes.split(",")] if sizes else None
+    wanted = [options.parse_size(text) for text in sizes.split(",")] if sizes else None
     if table:
         found = sources.measurements(table, collective, action, nodes, ranks, dataset=dataset)
         source, timings = "measured times", simulation.measured(found, collective, nodes, ranks)
@@ -71,11 +70,3 @@ def simulate(
         disturbances.append(Drift(leading_family(timings), range(rounds // 3, 2 * rounds // 3)))
     job = Job(timings, sorted(set(wanted or timings.sizes)), rounds, disturbances, delay)
     simulation.Simulation(source, job, url, workload).show(policy or [], seed, seeds, as_json, report)
-
-
-def _bytes(text: str) -> int:
-    match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?\s*", text.lower())
-    size = round(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
-    if not 1 <= size <= MAX_SIZE_BYTES:
-        raise InvalidInputError(f"--sizes takes sizes from 1 to 1T, such as 64K,25M,1G, not {text!r}")
-    return size

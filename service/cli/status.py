@@ -1,70 +1,50 @@
-"""`nccl-tuner status`."""
+"""`nccl-tuner status` and `nccl-tuner events`."""
 
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
+from service import views
 from service.cli import options
 from service.cli.display import print_json, show
-from simulators.report.blocks import Table, interval, percent, size
-from tuner.client import DEFAULT_URL, Client, Json
+from simulators.report.blocks import Heading, Table
+from tuner.client import DEFAULT_URL, Client
+from tuner.vocabulary import MAX_BATCH
+
+AnyWorkload = Annotated[str | None, Argument(help="A name or an id. Without one, every workload.")]
 
 
-def status(
-    workload: Annotated[str | None, Argument(help="A name or an id. Without one, list every workload.")] = None,
-    url: options.Url = DEFAULT_URL,
-    as_json: options.JsonFlag = False,
-) -> None:
+def status(workload: AnyWorkload = None, url: options.Url = DEFAULT_URL, as_json: options.JsonFlag = False) -> None:
     """Show what a running service has learned."""
-    with Client(url, retries=0) as client:
+    with Client(url, retries=0, timeout=30) as client:
         found = [client.inspect(w["id"]) for w in client.find(workload)] if workload else client.workloads()
+        fleet = client.fleet()
     if as_json:
-        print_json({"workloads": found})
-    elif workload:
+        print_json({"workloads": found, "fleet": fleet})
+        return
+    show(views.controls(fleet, "The fleet"))
+    if workload:
         for detail in found:
-            _print_detail(detail)
+            show([Heading(detail["name"]), *views.headline(detail), views.sizes(detail["sizes"])])
     elif found:
-        _print_list(found)
+        rows = [
+            (w["id"], w["name"], w["nodes"], w["ranks"], views.fingerprint(w), views.state(w), w["rewards"])
+            for w in sorted(found, key=lambda w: (w["name"], w["nodes"], w["ranks"]))
+        ]
+        show([Table(["id", "name", ">nodes", ">ranks", "fingerprint", "policy", ">rewards"], rows)])
     else:
         print(f"No workloads yet. To make one: nccl-tuner simulate --url {url}")
 
 
-def _print_list(workloads: list[Json]) -> None:
-    table = Table(
-        ["id", "name", ">nodes", ">ranks", "fingerprint", "policy", ">rewards"],
-        [
-            (w["id"], w["name"], w["nodes"], w["ranks"], _fingerprint(w), w["policy"]["name"], w["rewards"])
-            for w in sorted(workloads, key=lambda w: (w["name"], w["nodes"], w["ranks"]))
-        ],
-    )
-    show([table])
-
-
-def _print_detail(w: Json) -> None:
-    print(f"{w['name']} ({w['id']}): nodes={w['nodes']} ranks={w['ranks']} {_fingerprint(w)}".rstrip())
-    print(f"Policy {w['policy']['name']}: {w['decisions']} decisions, {w['rewards']} rewards, {w['changes']} changes.")
-    if w["gain"]:
-        print(
-            f"Gain over default: {interval(w['gain'])}. Exploring has cost {percent(w['exploring_cost'] or 0)} so far."
-        )
-    for collective, actions in w["failed"].items():
-        print(f"Withheld from {collective} after failing: {', '.join(actions)}")
-    columns = ["collective", ">size", "leader", ">busbw", ">rewards", ">gain (95% interval)", "settled"]
-    show([Table(columns, [*map(_size_row, w["sizes"])])])
-
-
-def _size_row(view: Json) -> list[object]:
-    busbw = next(action["busbw"] for action in view["actions"] if action["action"] == view["leader"])
-    return [
-        view["collective"],
-        size(view["size_bytes"]),
-        view["leader"],
-        f"{busbw:.4g}" if busbw else "",
-        sum(action["rewards"] for action in view["actions"]),
-        interval(view["gain"]) if view["gain"] and view["leader"] != "default" else "",
-        "yes" if view["settled"] else "no",
-    ]
-
-
-def _fingerprint(workload: Json) -> str:
-    return " ".join(f"{name}={value}" for name, value in workload["fingerprint"].items())
+def events(
+    workload: AnyWorkload = None,
+    limit: Annotated[int, Option(min=1, max=MAX_BATCH)] = 50,
+    url: options.Url = DEFAULT_URL,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """Show what operators did, which actions failed, and when timings changed."""
+    with Client(url, retries=0) as client:
+        ids = [w["id"] for w in client.find(workload)] if workload else [None]
+        found = [event for id_ in ids for event in client.events(id_, limit=limit)]
+    found = sorted(found, key=lambda event: event["time"], reverse=True)[:limit]
+    print_json({"events": found}) if as_json else show([views.events(found)])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations, groupby
 
+from service.controls import Controls, rule
 from service.core.session import Live
 from tuner.context import Context
 from tuner.errors import InvalidInputError
@@ -42,15 +43,15 @@ class LaunchChoice:
 class Evidence:
     """One workload's measurements of one collective."""
 
-    def __init__(self, live: Live, collective: Collective) -> None:
+    def __init__(self, live: Live, collective: Collective, fleet: Controls) -> None:
         self.record, self.collective = live.record, collective
         self.appraisal = Appraisal(live.policy.evidence[collective])
         self.masks: dict[int, Mask] = {}
         for index, bucket in sorted(self.appraisal.series.buckets.items()):
             if bucket.cells:
-                self.masks[index] = live.record.offered(
-                    Context(collective, 2**index, bucket.latest_mask(collective))
-                ).mask
+                asked = Context(collective, 2**index, bucket.latest_mask(collective))
+                context, imposed = rule(asked, live.record.controls, fleet)
+                self.masks[index] = mask_of(collective, [imposed]) if imposed else context.mask
 
     @cached_property
     def winners(self) -> dict[int, Action]:
@@ -72,8 +73,8 @@ class Evidence:
                 yield Row(*shape, *bounds, action, gain(self.appraisal.share(table)))
 
 
-def export(lives: Sequence[Live]) -> tuple[list[Row], list[LaunchChoice]]:
-    found = [Evidence(live, collective) for collective in Collective for live in lives if _has(live, collective)]
+def export(lives: Sequence[Live], fleet: Controls) -> tuple[list[Row], list[LaunchChoice]]:
+    found = [Evidence(live, collective, fleet) for collective in Collective for live in lives if _has(live, collective)]
     _refuse_rivals(found)
     return [row for evidence in found for row in evidence.rows()], _launch_choices(found)
 

@@ -29,7 +29,7 @@ def teach(session: Session, lessons: Sequence[Lesson]) -> list[tuple[WorkloadRec
                 sweeps[collective][size_bytes, action].append(time_us)
             for collective in {time.collective for time in new}:
                 live.policy.take_in(collective, sweeps[collective])
-            session.stamp(live)
+            session.note(live, "import", times=new.total())
             session.snapshot(live)
         results.append((live.record, new.total()))
     return results

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from service.controls import Controls, rule
 from service.core.session import Live
 from tuner.bandwidth import algbw_from_time, bus_factor
 from tuner.context import Context
@@ -32,6 +33,7 @@ class SizeView:
     collective: Collective
     size_bytes: int
     leader: Action
+    """The best action so far, or the one that a control imposes."""
     settled: bool
     gain: Gain | None
     actions: list[ActionView]
@@ -45,13 +47,13 @@ class Findings:
     sizes: list[SizeView]
 
 
-def inspect(live: Live) -> Findings:
+def inspect(live: Live, fleet: Controls) -> Findings:
     sizes: list[SizeView] = []
     shares, all_series = [], live.policy.evidence
     for collective in (collective for collective in Collective if collective in all_series):
         appraisal = Appraisal(all_series[collective])
         asked = sorted(index for index, bucket in appraisal.series.buckets.items() if bucket.demands or bucket.cells)
-        views = {index: _size(live, collective, appraisal, index) for index in asked}
+        views = {index: _size(live, fleet, collective, appraisal, index) for index in asked}
         sizes += views.values()
         if measured := {index: view.leader for index, view in views.items() if view.gain}:
             shares.append(appraisal.share(measured))
@@ -64,13 +66,13 @@ def inspect(live: Live) -> Findings:
     )
 
 
-def _size(live: Live, collective: Collective, appraisal: Appraisal, index: int) -> SizeView:
+def _size(live: Live, fleet: Controls, collective: Collective, appraisal: Appraisal, index: int) -> SizeView:
     policy, bucket = live.policy, appraisal.series.buckets[index]
-    context = live.record.offered(
-        Context(collective, round(2**index * math.exp(bucket.x)), bucket.latest_mask(collective))
-    )
+    asked = Context(collective, round(2**index * math.exp(bucket.x)), bucket.latest_mask(collective))
+    context, imposed = rule(asked, live.record.controls, fleet)
     preferences = dict(zip(context.mask, policy.preferences(context), strict=True))
     probabilities = dict(zip(context.mask, policy.probabilities(context), strict=True))
+    probabilities = {imposed: 1.0} if imposed else probabilities
     estimates = appraisal.series.estimates(bucket, bucket.cells)
 
     drawn = {action for action, tally in bucket.tallies.items() if tally.decisions or action in estimates}
@@ -89,12 +91,12 @@ def _size(live: Live, collective: Collective, appraisal: Appraisal, index: int) 
             busbw=algbw and algbw * bus_factor(collective, live.record.workload.ranks),
         )
 
-    leader = policy.leader(context)
+    leader = imposed or policy.leader(context)
     return SizeView(
         collective=collective,
         size_bytes=context.size_bytes,
         leader=leader,
         settled=appraisal.settled(index, leader, context.mask),
-        gain=gain(appraisal.share({index: leader})) if bucket.cells else None,
+        gain=gain(appraisal.share({index: leader})) if bucket.cells and leader in appraisal.belief.actions else None,
         actions=[view(action) for action in ACTIONS if action in preferences or action in drawn],
     )

@@ -4,15 +4,21 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from service.records import Stamp, WorkloadRecord
+from service.controls import Controls
+from service.records import Event, Stamp, WorkloadRecord
 from service.storage.store import Store
 from tuner import policies
-from tuner.errors import NotFoundError
+from tuner.errors import InvalidInputError, NotFoundError, UnavailableError
 from tuner.policies import Policy
 from tuner.workload import Workload
 
 SNAPSHOT_EVERY = 2048  # Log entries. It bounds what a load replays.
+
+
+class DamagedError(UnavailableError):
+    """One workload cannot be loaded. The others still can."""
 
 
 @dataclass
@@ -26,10 +32,15 @@ class Live:
 Cache = OrderedDict[str, Live]
 
 
-def load(store: Store, record: WorkloadRecord) -> Live:
-    """The snapshot, and the log after it."""
+def load(store: Store, record: WorkloadRecord, cached: Live | None = None) -> Live:
+    """The snapshot and the log after it, or only the log since `cached` if another replica has just added to that."""
     version, state = store.snapshot(record.id)
-    policy = policies.load(record.settings.name, state)
+    if cached and version <= cached.record.version < record.version:
+        return Live(record, cached.policy, cached.tail + replay(store, record.id, cached.policy, cached.record.version))
+    try:
+        policy = policies.load(record.settings.name, state)
+    except ValueError:
+        raise DamagedError(f"the saved policy of workload {record.id} is damaged: restore a backup") from None
     return Live(record, policy, tail=replay(store, record.id, policy, after=version))
 
 
@@ -68,12 +79,21 @@ class Session:
     So a transaction that fails leaves nothing in memory that the database does not have.
     """
 
-    def __init__(self, store: Store, cache: Cache) -> None:
-        self.store = store
+    def __init__(self, store: Store, cache: Cache, max_workloads: int) -> None:
+        self.store, self._max_workloads = store, max_workloads
+        self.events: list[Event] = []
         self.now: Stamp = time.time_ns() // 1000
         self.taken: dict[str, Live] = {}
         self._cache = cache
         self._changed: dict[str, Live] = {}
+
+    @cached_property
+    def fleet(self) -> Controls:
+        return self.store.fleet()
+
+    @cached_property
+    def _workloads(self) -> int:
+        return self.store.count_workloads()
 
     def take(self, ids: Iterable[str]) -> None:
         """Bring into `taken` those of these workloads that have a row. Another process may have changed them."""
@@ -82,11 +102,11 @@ class Session:
             if cached and cached.record.version == version:
                 self.taken[id_] = cached
             elif record := self.store.workload(id_):
-                self.taken[id_] = load(self.store, record)
+                self.taken[id_] = load(self.store, record, cached)
 
     def find(self, workload_id: str) -> Live:
-        existing(self.store, workload_id)
         self.take([workload_id])
+        existing(self.store, workload_id)
         return self.taken[workload_id]
 
     def open(self, workload: Workload) -> Live:
@@ -94,12 +114,16 @@ class Session:
         id_ = workload.id
         if id_ not in self.taken:
             self.take([id_])
-        if (live := self.taken.get(id_)) is None:
+        live = self.taken.get(id_)
+        if (live is None or live.record.deleted) and self._workloads >= self._max_workloads:
+            raise InvalidInputError(f"workload: the service is at its limit of {self._max_workloads} workloads")
+        if live is None:
             record = WorkloadRecord(id_, workload, deleted=True)
             self.store.add_workload(record)
             live = self.taken[id_] = Live(record, policies.create(record.settings))
         if live.record.deleted:
             live.record.deleted, live.record.since = False, self.stamp(live)
+            self._workloads += 1
             self._seed(live)
             self.snapshot(live)
         return live
@@ -111,6 +135,12 @@ class Session:
         live.tail += count
         self._changed[live.record.id] = live
         return first
+
+    def note(self, live: Live | None, what: str, **detail: object) -> None:
+        """Record an event for a workload, which marks it as changed, or for the fleet."""
+        stamp = self.stamp(live) if live else max(self.now, self.events[-1].stamp + 1 if self.events else 0)
+        self.events.append(event := Event(live.record.id if live else "", stamp, what, detail))
+        self.store.add_events([event])
 
     def snapshot(self, live: Live) -> None:
         self.store.save_snapshot(live.record.id, live.record.version, policies.dump(live.policy))

@@ -1,12 +1,15 @@
 """What jobs do: ask for decisions and report rewards. Concurrent calls are served together, with few queries."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from service.controls import Controls, Rule, rule
 from service.core.session import Live, Session
+from service.limits import EXPIRY_DAYS
 from service.records import Answer, DecisionId, Entry, LoggedDecision, LoggedReward
 from tuner.bandwidth import bus_factor, time_from_algbw
 from tuner.context import Choice, Context
@@ -14,8 +17,7 @@ from tuner.errors import KeyConflictError
 from tuner.vocabulary import Action, Outcome, Status
 from tuner.workload import Workload
 
-EXPIRY_DAYS = 14
-
+_NO_CONTROLS = Controls()
 _rng = np.random.default_rng()
 
 
@@ -45,7 +47,6 @@ class Report(NamedTuple):
 
 def decide(session: Session, questions: Sequence[Question]) -> list[list[LoggedDecision] | KeyConflictError]:
     store, ids = session.store, [question.workload.id for question in questions]
-    session.take(ids)
     keys = {(id_, question.key) for id_, question in zip(ids, questions, strict=True) if question.key is not None}
     answered = {(answer.workload_id, answer.key): answer for answer in store.answers(keys)}
     fresh: dict[Answer, list[LoggedDecision]] = {}
@@ -54,7 +55,11 @@ def decide(session: Session, questions: Sequence[Question]) -> list[list[LoggedD
     def draw(question: Question) -> list[LoggedDecision]:
         live = session.open(question.workload)
         record = live.record
-        choices = live.policy.decide([record.offered(context) for context in question.contexts], _rng)
+        contexts, imposed = question.contexts, list[Action | None]()
+        if not record.controls == session.fleet == _NO_CONTROLS:
+            rulings = [rule(context, record.controls, session.fleet) for context in contexts]
+            contexts, imposed = [ruling.context for ruling in rulings], [ruling.action for ruling in rulings]
+        choices = live.policy.decide(contexts, _rng, imposed)
         first = session.stamp(live, len(choices))
         record.decisions += len(choices)
         drawn = [LoggedDecision(DecisionId(record.id, first + i), i, choice) for i, choice in enumerate(choices)]
@@ -81,15 +86,19 @@ def decide(session: Session, questions: Sequence[Question]) -> list[list[LoggedD
 
 def reward(session: Session, calls: Sequence[Sequence[Report]]) -> list[list[Status]]:
     ids = {report.id: id_ for reports in calls for report in reports if (id_ := DecisionId.parse(report.id))}
-    session.take(id_.workload_id for id_ in ids.values())
-    entries = {entry.decision.id: entry for entry in session.store.entries(ids.values())}
+    entries = {
+        entry.decision.id: entry
+        for entry in session.store.entries(i for i in ids.values() if i.workload_id in session.taken)
+    }
     oldest = session.now - EXPIRY_DAYS * 86_400 * 10**6
     log: list[LoggedReward] = []
 
     def apply(report: Report) -> Status:
         id_ = ids.get(report.id)
-        if id_ is None or id_ not in entries or (live := session.taken[id_.workload_id]).record.deleted:
+        if id_ is None or (live := session.taken.get(id_.workload_id)) is None or live.record.deleted:
             return Status.UNKNOWN
+        if id_ not in entries:  # If it is old enough, it may have been pruned.
+            return Status.EXPIRED if live.record.since < id_.stamp < oldest else Status.UNKNOWN
         decision, earlier = entries[id_]
         # Wrong data matters however late it is found, so this does not depend on the status.
         if report.outcome is Outcome.FAILED:
@@ -99,7 +108,14 @@ def reward(session: Session, calls: Sequence[Sequence[Report]]) -> list[list[Sta
         if id_.stamp < max(oldest, live.record.since):
             return Status.EXPIRED
         time_us = report.time(decision.choice.context, live.record.workload.ranks)
+        (collective, size_bytes, _), action, _ = decision.choice
+        changes = (series := live.policy.series(collective)).changes
         live.policy.learn(decision.choice, time_us)
+        if series.changes != changes:
+            factor = float(f"{math.exp(series.shift):.3g}")
+            session.note(
+                live, "change", collective=collective, size_bytes=size_bytes, action=action, time_factor=factor
+            )
         live.record.rewards += 1
         log.append(LoggedReward(id_, session.stamp(live), time_us, report.outcome))
         entries[id_] = Entry(decision, log[-1])
@@ -111,7 +127,7 @@ def reward(session: Session, calls: Sequence[Sequence[Report]]) -> list[list[Sta
 
 
 def _withhold(session: Session, live: Live, choice: Choice) -> None:
-    collective, failed = choice.context.collective, live.record.failed
-    if choice.action is not Action.DEFAULT and choice.action not in failed.get(collective, ()):
-        failed.setdefault(collective, []).append(choice.action)
-        session.stamp(live)
+    failure, controls = Rule(action=choice.action, collective=choice.context.collective), live.record.controls
+    if choice.action is not Action.DEFAULT and failure not in controls.failed:
+        controls.failed = [*controls.failed, failure]
+        session.note(live, "failed", collective=failure.collective, action=failure.action)

@@ -1,95 +1,109 @@
 """Opens the database, brings its schema up to date, and hands out transactions."""
 
-import sqlite3
+import fcntl
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
 from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, create_engine, event, inspect, make_url
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy import Connection, inspect
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
+from service.storage.location import Sqlite, locate
 from service.storage.store import Store
 from tuner.errors import InvalidInputError, UnavailableError
 
+_RACES = ("23505", "40001", "40P01")  # PostgreSQL's codes for a duplicate key, a conflict and a deadlock.
+
+
+class RaceError(UnavailableError):
+    """Another replica got there first. Nothing was written, and trying again will see its work."""
+
 
 class Database:
-    """A write that has returned survives a crash of the process or the machine."""
+    """A write that has returned survives a crash of the process or the machine.
 
-    def __init__(self, path_or_url: str) -> None:
-        self.path = _path(path_or_url)
-        # The driver's own transactions leave out reads and schema changes, so they are begun here instead.
-        self.engine = create_engine(
-            URL.create("sqlite", database=str(self.path)), connect_args={"isolation_level": None}, max_overflow=-1
-        )
-        event.listen(self.engine, "connect", _make_durable)
-        try:
-            with self._transaction("BEGIN IMMEDIATE") as connection:
-                self._migrate(connection)
-            # This rewrites the file's header, so it waits until the file is known to be ours.
-            with self._transaction("PRAGMA journal_mode = WAL"):
-                pass
-        except BaseException:
-            self.close()
-            raise
+    A `guest` only reads, perhaps beside a running service, and so neither creates, migrates nor locks anything.
+    """
+
+    def __init__(self, path_or_url: str, guest: bool = False) -> None:
+        self.location = location = locate(path_or_url)
+        if guest and isinstance(location, Sqlite) and not location.path.exists():
+            raise InvalidInputError(f"there is no database {location}")
+        with ExitStack() as stack:
+            if not guest and isinstance(location, Sqlite):
+                stack.enter_context(_sole_writer(location.path))
+            self.engine = location.engine()
+            stack.callback(self.engine.dispose)
+            with self.transaction(location.reading if guest else location.migrating) as connection:
+                self.current = self._check(connection, migrate=not guest)
+            if not guest and isinstance(location, Sqlite):
+                # This rewrites the file's header, so it waits until the file is known to be ours.
+                with self.transaction("PRAGMA journal_mode = WAL"):
+                    pass
+            self.close = stack.pop_all().close
 
     @contextmanager
     def write(self) -> Iterator[Store]:
-        """A transaction that excludes every other writer, in any process."""
-        with self._transaction("BEGIN IMMEDIATE") as connection:
+        with self.transaction(self.location.writing) as connection:
             yield Store(connection)
 
     @contextmanager
     def read(self) -> Iterator[Store]:
-        """One consistent view, which neither waits for the writer nor holds it up."""
-        with self._transaction("BEGIN") as connection:
+        """One consistent view, which neither waits for a writer nor holds one up."""
+        with self.transaction(self.location.reading) as connection:
             yield Store(connection)
 
-    def close(self) -> None:
-        self.engine.dispose()
-
     @contextmanager
-    def _transaction(self, opening: str) -> Iterator[Connection]:
+    def transaction(self, opening: str) -> Iterator[Connection]:
         try:
             with self.engine.begin() as connection:
                 connection.exec_driver_sql(opening).close()
                 yield connection
         except DBAPIError as error:
-            raise UnavailableError(f"cannot use the database {self.path}: {error.orig}") from error
+            kind = RaceError if getattr(error.orig, "sqlstate", None) in _RACES else UnavailableError
+            cause = str(error.orig).partition("\n")[0]
+            raise kind(f"cannot use the database {self.location}: {cause}") from None
+        except PoolTimeoutError:
+            raise UnavailableError(f"every connection to {self.location} is busy") from None
 
-    def _migrate(self, connection: Connection) -> None:
+    def _check(self, connection: Connection, migrate: bool) -> bool:
+        """Returns whether the schema is today's."""
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "service.storage:migrations")
-        if tables := inspect(connection).get_table_names():
+        scripts, version = ScriptDirectory.from_config(config), None
+        if (tables := inspect(connection).get_table_names()) or not migrate:
             if "tuner_schema" not in tables:
-                raise InvalidInputError(f"{self.path} is another program's database: give --db a new file")
+                raise InvalidInputError(f"{self.location} is {'another program' if tables else 'nobody'}'s database")
             version = connection.exec_driver_sql("SELECT version_num FROM tuner_schema").scalar()
-            if version not in {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}:
+            if version not in {script.revision for script in scripts.walk_revisions()}:
                 raise InvalidInputError(
-                    f"{self.path} was written by a newer nccl-tuner (schema {version}): upgrade nccl-tuner to open it"
+                    f"{self.location} is from a newer nccl-tuner (schema {version}): upgrade nccl-tuner to open it"
                 )
-        command.upgrade(config, "head")
+        if migrate:
+            command.upgrade(config, "head")
+        return migrate or version == scripts.get_current_head()
 
 
-def _make_durable(connection: sqlite3.Connection, _: object) -> None:
-    connection.execute("PRAGMA synchronous = FULL")
-
-
-def _path(path_or_url: str) -> Path:
-    name = path_or_url
-    if "://" in path_or_url:
+@contextmanager
+def _sole_writer(path: Path) -> Iterator[None]:
+    """Two services on one file would starve each other. The lock is beside it, since closing the file itself
+    would drop SQLite's own locks."""
+    if path.exists() and not os.access(path, os.W_OK):  # SQLite would open it, and fail only at the first write.
+        raise UnavailableError(f"cannot use the database {path}: the file is read-only")
+    marker = Path(f"{path}.lock")
+    with ExitStack() as stack:
         try:
-            url = make_url(path_or_url)
-        except (ArgumentError, ValueError):
-            raise InvalidInputError("--db is not a valid database URL") from None
-        if url.get_backend_name() != "sqlite":
-            raise InvalidInputError(f"--db must be a SQLite file, not {url.get_backend_name()}")
-        name = url.database or ""
-    if name in ("", ":memory:"):
-        raise InvalidInputError("--db must name a file: a database in memory would lose what is learned")
-    path = Path(name).expanduser().absolute()
-    if not path.parent.is_dir():
-        raise InvalidInputError(f"cannot use the database {path}: there is no folder {path.parent}")
-    return path
+            fcntl.flock(stack.enter_context(marker.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UnavailableError(
+                f"another nccl-tuner is using {path}: stop it, or use PostgreSQL for replicas"
+            ) from None
+        except OSError as error:
+            raise UnavailableError(f"cannot use the database {path}: {error.strerror}") from None
+        stack.callback(marker.unlink, missing_ok=True)
+        yield

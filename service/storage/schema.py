@@ -13,7 +13,7 @@ workloads = Table(
     Column("ranks", Integer, nullable=False),
     Column("fingerprint", JSON, nullable=False),
     Column("settings", JSON, nullable=False),
-    Column("failed", JSON, nullable=False),
+    Column("controls", JSON, nullable=False),
     Column("version", BigInteger, nullable=False),
     Column("since", BigInteger, nullable=False),
     Column("decisions", BigInteger, nullable=False),
@@ -64,6 +64,7 @@ answers = Table(
     Column("digest", LargeBinary, nullable=False),
     Column("first", BigInteger, nullable=False),
     Column("size", Integer, nullable=False),
+    Index("answers_by_age", "workload_id", "first"),
     sqlite_with_rowid=False,
 )
 
@@ -77,4 +78,22 @@ imported = Table(
     Column("time_us", Double, primary_key=True),
     Column("repeats", Integer, nullable=False),
     sqlite_with_rowid=False,
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("workload_id", Text, primary_key=True),
+    Column("stamp", BigInteger, primary_key=True),
+    Column("what", Text, nullable=False),
+    Column("detail", JSON, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# Each change adds a row, and the last is in force.
+fleet = Table(
+    "fleet",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("controls", JSON, nullable=False),
 )

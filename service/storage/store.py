@@ -5,10 +5,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select, update
 
-from service.records import Answer, DecisionId, Entry, Imported, LoggedDecision, LoggedReward, Stamp, WorkloadRecord
-from service.storage.schema import answers, decisions, imported, rewards, snapshots, workloads
+from service.controls import Controls
+from service.records import (
+    Answer,
+    DecisionId,
+    Entry,
+    Event,
+    Imported,
+    LoggedDecision,
+    LoggedReward,
+    Stamp,
+    WorkloadRecord,
+)
+from service.storage.schema import answers, decisions, events, fleet, imported, rewards, snapshots, workloads
 from tuner.context import Choice, Context
 from tuner.policies import SETTINGS
 from tuner.vocabulary import ACTIONS, Action, Collective, Mask, Outcome
@@ -24,9 +35,16 @@ _ENTRIES_AT = _ENTRIES.where(decisions.c.stamp.in_(bindparam("values")))
 _ANSWERS = select(answers).where(
     answers.c.workload_id == bindparam("workload_id"), answers.c.key.in_(bindparam("values"))
 )
-_VERSIONS = select(workloads.c.id, workloads.c.version).where(workloads.c.id.in_(bindparam("values")))
+# Replicas lock rows in one order, so that they do not deadlock. SQLite's transaction has locked everything already.
+_VERSIONS = (
+    select(workloads.c.id, workloads.c.version)
+    .where(workloads.c.id.in_(bindparam("values")))
+    .order_by(workloads.c.id)
+    .with_for_update()
+)
+_FLEET = select(fleet).order_by(fleet.c.number.desc()).limit(1)
 _UPDATE_WORKLOAD = update(workloads).where(workloads.c.id == bindparam("workload_id"))
-_INSERTS = {table: insert(table) for table in (workloads, snapshots, decisions, rewards, answers, imported)}
+_INSERTS = {table: insert(table) for table in (workloads, snapshots, decisions, rewards, answers, imported, events)}
 _MOST_VALUES = 900  # Older SQLite takes 999 parameters in a statement.
 
 
@@ -35,16 +53,31 @@ class Store:
         self.connection = connection
 
     def versions(self, ids: Iterable[str]) -> dict[str, Stamp]:
-        return dict(self._among(_VERSIONS, list(ids)))
+        """Also locks these workloads until the transaction ends."""
+        return dict(self._among(_VERSIONS, sorted(ids)))
+
+    def fleet(self) -> Controls:
+        row = self.connection.execute(_FLEET).first()
+        self._fleet_number = row.number if row else 0
+        return Controls.model_validate(row.controls if row else {})
+
+    def save_fleet(self, controls: Controls) -> None:
+        """Follows `fleet`. If another replica has saved since, the two clash on the key and this one starts again."""
+        self.connection.execute(insert(fleet), {"number": self._fleet_number + 1, "controls": controls.model_dump()})
+
+    def count_workloads(self) -> int:
+        return self.connection.execute(select(func.count()).where(~workloads.c.deleted)).scalar_one()
+
+    def recent(self, name: str | None, skip: int, limit: int) -> list[WorkloadRecord]:
+        query = _listed(name).order_by(workloads.c.version.desc()).offset(skip).limit(limit)
+        return [_record(row) for row in self.connection.execute(query)]
 
     def workload(self, id_: str) -> WorkloadRecord | None:
         row = self.connection.execute(select(workloads).where(workloads.c.id == id_)).first()
         return _record(row) if row else None
 
     def workloads(self, name: str | None, after: str, limit: int | None) -> list[WorkloadRecord]:
-        query = select(workloads).where(~workloads.c.deleted, workloads.c.id > after)
-        if name is not None:
-            query = query.where(workloads.c.name == name)
+        query = _listed(name).where(workloads.c.id > after)
         return [_record(row) for row in self.connection.execute(query.order_by(workloads.c.id).limit(limit))]
 
     def add_workload(self, record: WorkloadRecord) -> None:
@@ -120,6 +153,39 @@ class Store:
         self.connection.execute(delete(imported).where(imported.c.workload_id == workload_id))
         self._insert(imported, [{"workload_id": workload_id, **t._asdict(), "repeats": n} for t, n in times.items()])
 
+    def add_events(self, happened: Iterable[Event]) -> None:
+        self._insert(events, [event._asdict() for event in happened])
+
+    def events(self, workload_id: str | None, limit: int) -> list[Event]:
+        query = select(events) if workload_id is None else select(events).where(events.c.workload_id == workload_id)
+        return [Event(*row) for row in self.connection.execute(query.order_by(events.c.stamp.desc()).limit(limit))]
+
+    def with_decisions_before(self, before: Stamp) -> list[str]:
+        old = select(decisions.c.stamp).where(decisions.c.workload_id == workloads.c.id, decisions.c.stamp < before)
+        return list(self.connection.scalars(select(workloads.c.id).where(old.exists())))
+
+    def needed_by_snapshot(self, workload_id: str, before: Stamp) -> bool:
+        """Whether restoring the policy takes a decision from before this stamp, or a late reward for one."""
+        version = self.snapshot(workload_id)[0]
+        late = _ENTRIES.where(rewards.c.stamp > version, rewards.c.decision < before).limit(1)
+        return bool(self._entries(late, workload_id)) or any(
+            entry.decision.id.stamp < before for entry in self.following(workload_id, version, 1)
+        )
+
+    def prune(self, workload_id: str, before: Stamp, most: int) -> int:
+        """Remove the oldest decisions with their rewards and keys, and return how many."""
+        own = select(decisions.c.stamp).where(decisions.c.workload_id == workload_id, decisions.c.stamp < before)
+        stamps = list(self.connection.scalars(own.order_by(decisions.c.stamp).limit(most)))
+        for column in (answers.c.first, rewards.c.decision, decisions.c.stamp) if stamps else ():
+            table: Any = column.table
+            self.connection.execute(delete(table).where(table.c.workload_id == workload_id, column <= stamps[-1]))
+        self.connection.execute(
+            delete(events).where(
+                events.c.workload_id == workload_id, events.c.what == "change", events.c.stamp < before
+            )
+        )
+        return len(stamps)
+
     def erase_log(self, workload_id: str) -> None:
         """Remove a workload's rewards, and every decision that no key needs."""
         keyed = select(answers.c.first).where(answers.c.workload_id == workload_id)
@@ -148,9 +214,16 @@ class Store:
             ).all()
 
 
+def _listed(name: str | None) -> Any:
+    query = select(workloads).where(~workloads.c.deleted)
+    return query if name is None else query.where(workloads.c.name == name)
+
+
 def _changing(record: WorkloadRecord) -> dict[str, Any]:
-    plain = ("failed", "version", "since", "decisions", "rewards", "deleted")
-    return {"settings": record.settings.model_dump()} | {name: getattr(record, name) for name in plain}
+    plain = ("version", "since", "decisions", "rewards", "deleted")
+    return {"settings": record.settings.model_dump(), "controls": record.controls.model_dump(exclude_defaults=True)} | {
+        name: getattr(record, name) for name in plain
+    }
 
 
 def _record(row: Any) -> WorkloadRecord:
@@ -158,7 +231,7 @@ def _record(row: Any) -> WorkloadRecord:
         id=row.id,
         workload=Workload(row.name, row.nodes, row.ranks, row.fingerprint),
         settings=SETTINGS.validate_python(row.settings),
-        failed={Collective(collective): [*map(Action, actions)] for collective, actions in row.failed.items()},
+        controls=Controls.model_validate(row.controls),
         version=row.version,
         since=row.since,
         decisions=row.decisions,

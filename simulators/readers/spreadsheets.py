@@ -87,7 +87,9 @@ def _rows(lines: Sequence[str], header: Header, names: list[str]) -> Iterator[tu
 
 def _supplied(names: Sequence[str], given: Given) -> dict[str, str]:
     """The flags' values for the columns that the table lacks."""
-    algorithm, protocol = given.label.columns if given.label is not None else (None, None)
+    algorithm, protocol = (
+        (None, None) if given.label is None or {"algorithm", "protocol"} & {*names} else given.label.columns
+    )
     flags = {"collective": given.collective, "nodes": given.nodes, "ranks": given.ranks}
     absent = {
         name: value

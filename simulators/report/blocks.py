@@ -10,6 +10,11 @@ class Heading(NamedTuple):
     text: str
 
 
+class Link(NamedTuple):
+    text: str
+    href: str
+
+
 class Table(NamedTuple):
     columns: Sequence[str]
     """One whose name starts with `>` is aligned to the right."""
@@ -23,11 +28,11 @@ class Chart(NamedTuple):
     x: str
     """The axis's label. `size` makes it a log scale of bytes."""
     y: str
-    lines: Mapping[str, Mapping[int, float]]
+    lines: Mapping[str, Mapping[int, float] | Mapping[float, float]]
     bold: str = "default"
 
 
-Block = str | Heading | Table | Chart
+Block = str | Heading | Link | Table | Chart
 
 
 def size(size_bytes: int) -> str:

@@ -28,7 +28,14 @@ def _figure(chart: Chart) -> Figure:
     for i, (name, points) in enumerate(chart.lines.items()):
         style = {"color": "black", "linewidth": 2.4, "zorder": 1.9} if name == chart.bold else {"linewidth": 1.2}
         marker = "." if len(points) < 40 else ""
-        axes.plot(list(points), list(points.values()), _DASHES[i // 10 % 3], label=name, marker=marker, **style)
+        axes.plot(
+            list(points),
+            list(points.values()),
+            "-" if name == chart.bold else _DASHES[i % 3],
+            label=name,
+            marker=marker,
+            **style,
+        )
     if chart.x == "size":
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: size(round(value))))

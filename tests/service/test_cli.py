@@ -61,7 +61,8 @@ def test_status_lists_and_details_workloads(url, client, workload):
     assert workload.name in printed("status", "--url", url)
     assert re.search(r"allreduce +25 MiB +default +182.4 +1 +no", printed("status", workload.name, "--url", url))
     assert json.loads(printed("status", workload.id, "--url", url, "--json")) == {
-        "workloads": [client.inspect(workload)]
+        "workloads": [client.inspect(workload)],
+        "fleet": client.fleet(),
     }
 
 

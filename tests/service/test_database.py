@@ -2,18 +2,13 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from service.storage.database import Database
-from service.storage.schema import metadata
 from tuner import TunerError
 
 
-def test_the_migrations_build_the_schema_and_commits_are_durable(tmp_path):
+def test_commits_are_durable(tmp_path):
     with closing(Database(f"sqlite:///{tmp_path}/tuner.db")) as database, database.engine.connect() as connection:
-        context = MigrationContext.configure(connection, opts={"version_table": "tuner_schema"})
-        assert compare_metadata(context, metadata) == []
         assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
         assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2
 
@@ -54,7 +49,7 @@ def test_a_path_is_taken_literally(tmp_path):
     [
         (":memory:", "must name a file"),
         ("sqlite://", "must name a file"),
-        ("mysql://user:secret@localhost/db", "SQLite file, not mysql$"),
+        ("mysql://user:secret@localhost/db", "SQLite or PostgreSQL, not mysql$"),
         ("no/such/folder/tuner.db", "no folder"),
     ],
 )

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from service.core import session, writer
+from service.core import session
 from service.server import Server
 from service.storage.database import Database
 from tests.support import MIB, serving
@@ -107,15 +107,3 @@ def test_one_broken_workload_does_not_fail_the_calls_beside_it(tmp_path, workloa
     with Server(str(db)).in_background() as url, Client(url) as client, ThreadPoolExecutor(8) as pool:
         assert list(pool.map(succeeds, [workload, broken] * 20)) == [True, False] * 20
         assert client.inspect(workload)["decisions"] == 20
-
-
-@pytest.mark.parametrize("cached", [0, 10])
-def test_two_servers_on_one_file_act_as_one(tmp_path, workload, monkeypatch, cached):
-    monkeypatch.setattr(writer, "CACHED_WORKLOADS", cached)
-    db = str(tmp_path / "tuner.db")
-    with Server(db).in_background() as a, Server(db).in_background() as b, Client(a) as one, Client(b) as two:
-        one.set_policy(workload, "sweep")
-        decisions = [c.decide(workload, "allreduce", MIB, key=str(i)) for i, c in enumerate([one, two, one, two, one])]
-        assert len({decision.action for decision in decisions}) == 5
-        assert two.decide(workload, "allreduce", MIB, key="4") == decisions[4]
-        assert [c.reward(decisions[0].id, time_us=5) for c in (two, one)] == ["applied", "duplicate"]

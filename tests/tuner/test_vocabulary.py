@@ -68,5 +68,5 @@ def test_importing_the_client_loads_no_heavy_stack():
 
 def test_every_exported_error_is_a_tuner_error():
     errors = [getattr(tuner, name) for name in tuner.__all__ if name.endswith("Error")]
-    assert len(errors) == 7
+    assert len(errors) == 8
     assert all(issubclass(error, tuner.TunerError) for error in errors)

@@ -45,7 +45,7 @@ def believe(series: Series, far: float | None = None) -> Belief:
     actions = tuple(action for action in ACTIONS if action in known)
     column = {action: i for i, action in enumerate(actions)}
     hopes = {(wild.bucket, wild.action): -wild.shift for wild in series.held if wild.shift < 0}
-    default_runs = sum(cell.runs for b in series.buckets.values() if (cell := b.cells.get(Action.DEFAULT)))
+    default_runs = sum(b.cells[Action.DEFAULT].runs for b in series.buckets.values() if Action.DEFAULT in b.cells)
 
     samples, fastest, excesses = [], dict[int, float](), {action: list[float]() for action in actions}
     for row, index in enumerate(indices):

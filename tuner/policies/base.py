@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from operator import methodcaller
 from typing import Annotated, Any
 
@@ -59,11 +59,16 @@ class Policy(ABC):
         """The action to run if there were nothing more to learn."""
         return context.mask[int(np.argmax(self.preferences(context)))]
 
-    def decide(self, contexts: Sequence[Context], rng: np.random.Generator) -> list[Choice]:
-        """Draw and record one action per context. Each draw knows those before it, so a batch can share exploring."""
+    def decide(
+        self, contexts: Sequence[Context], rng: np.random.Generator, imposed: Sequence[Action | None] = ()
+    ) -> list[Choice]:
+        """Draw and record one action per context, unless one is imposed.
+
+        Each draw knows those before it, so a batch can share exploring.
+        """
         choices = []
-        for context, uniform in zip(contexts, rng.random(len(contexts)).tolist(), strict=True):
-            probabilities = self.probabilities(context)
+        for context, uniform, must in zip_longest(contexts, rng.random(len(contexts)).tolist(), imposed):
+            probabilities = [float(a is must) for a in context.mask] if must else self.probabilities(context)
             cumulative = list(accumulate(probabilities))
             drawn = bisect_left(cumulative, (1 - uniform) * cumulative[-1])
             choice = Choice(context, context.mask[drawn], probabilities[drawn])

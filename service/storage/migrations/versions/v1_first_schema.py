@@ -13,7 +13,7 @@ def upgrade() -> None:
         Column("id", Text, primary_key=True),
         Column("name", Text, nullable=False, index=True),
         *(Column(name, Integer, nullable=False) for name in ("nodes", "ranks")),
-        *(Column(name, JSON, nullable=False) for name in ("fingerprint", "settings", "failed")),
+        *(Column(name, JSON, nullable=False) for name in ("fingerprint", "settings", "controls")),
         *(Column(name, BigInteger, nullable=False) for name in ("version", "since", "decisions", "rewards")),
         Column("deleted", Boolean, nullable=False),
     )
@@ -61,4 +61,18 @@ def upgrade() -> None:
         Column("time_us", Double, primary_key=True),
         Column("repeats", Integer, nullable=False),
         sqlite_with_rowid=False,
+    )
+    op.create_index("answers_by_age", "answers", ["workload_id", "first"])
+    op.create_table(
+        "events",
+        Column("workload_id", Text, primary_key=True),
+        Column("stamp", BigInteger, primary_key=True),
+        Column("what", Text, nullable=False),
+        Column("detail", JSON, nullable=False),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "fleet",
+        Column("number", BigInteger, primary_key=True, autoincrement=False),
+        Column("controls", JSON, nullable=False),
     )

@@ -100,10 +100,12 @@ def test_a_failed_action_is_withheld_from_its_collective_until_cleared(client, w
         client.reward_batch([Reward(id_, time_us=9) for id_ in ids])
     client.reward_batch([Reward(id_, outcome="failed") for id_ in ids])
     client.reset(workload)
-    assert client.inspect(workload)["failed"] == {"allreduce": ["ring/ll"]}
+    assert client.inspect(workload)["controls"]["failed"] == [
+        {"action": "ring/ll", "collective": "allreduce", "size_bytes": None}
+    ]
     assert drawn("allreduce", 8).keys() == {"default"}
     assert drawn("allgather").keys() == {"default", "ring/ll"}
-    client.clear_failures(workload)
+    client.control("clear", workload)
     assert drawn("allreduce").keys() == {"default", "ring/ll"}
 
 

@@ -1,0 +1,182 @@
+"""Pages for people. They run no script, load nothing from elsewhere and change nothing."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Annotated
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import HTMLResponse
+
+from service import views
+from service.api.bodies import Name, Text
+from service.api.replies import Detail, Event, LoggedDecision, Summary
+from service.core.inspection import inspect
+from service.core.session import existing, load
+from service.records import Entry, Stamp, WorkloadRecord
+from service.storage.database import Database
+from service.storage.store import Store
+from simulators.report.blocks import Block, Chart, Heading, Link, Table, interval, size
+from tuner.client import Json
+from tuner.context import locate
+from tuner.evidence.bucket import slope_from_time
+
+PAGE = 25
+WINDOWS, WINDOW = 48, 64  # The learning curve is drawn from this many runs of this many decisions.
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'",
+    "Cache-Control": "no-store",
+}
+
+
+def routes(database: Database) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+
+    @lru_cache(maxsize=4096)
+    def gain_of(workload_id: str, _versions: tuple[Stamp, str]) -> str:
+        with database.read() as store:
+            record = store.workload(workload_id)
+            gain = record and inspect(load(store, record), store.fleet()).gain
+        return interval(vars(gain)) if gain else ""
+
+    @router.get("/")
+    def overview(request: Request, name: Text = "", page: Annotated[int, Query(ge=0, le=10**6)] = 0) -> HTMLResponse:
+        with database.read() as store:
+            records, fleet = store.recent(name or None, PAGE * page, PAGE + 1), store.fleet()
+        blocks: list[Block] = [*views.controls(fleet.model_dump(), "The fleet")]
+        if records:
+            gains = [gain_of(record.id, (record.version, fleet.model_dump_json())) for record in records[:PAGE]]
+            blocks += ["Most recently active first. A gain is over NCCL's default, with its 95% interval."]
+            blocks += [_listing(records, gains)]
+        else:
+            blocks += _how_to_start(str(request.base_url).rstrip("/")) if not (name or page) else ["Nothing here."]
+        if len(records) > PAGE:
+            blocks.append(Link("Older", "?" + urlencode({"name": name, "page": page + 1})))
+        return _page("Workloads", blocks)
+
+    @router.get("/workloads/{workload_id}")
+    def workload(workload_id: Name) -> HTMLResponse:
+        with database.read() as store:
+            live, fleet = load(store, existing(store, workload_id)), store.fleet()
+            windows, latest, events = (
+                _windows(store, live.record),
+                store.latest(workload_id, 20),
+                store.events(workload_id, 20),
+            )
+        detail = Detail.of(live.record, inspect(live, fleet)).model_dump(mode="json")
+        blocks = [
+            Link("All workloads", "../"),
+            *views.controls(fleet.model_dump(), "The fleet"),
+            *views.headline(detail),
+        ]
+        blocks += [*_learning(detail, windows), *_collectives(detail), Heading("Detected changes and other events")]
+        blocks += [views.events([Event.of(event).model_dump(mode="json") for event in events]) if events else "None."]
+        blocks += [Heading("Recent decisions"), _decisions(latest)]
+        return _page(detail["name"], blocks)
+
+    return router
+
+
+def _page(title: str, blocks: Sequence[Block]) -> HTMLResponse:
+    from simulators.report.page import html  # Matplotlib takes half a second to load, and many services never draw.
+
+    return HTMLResponse(html(title, blocks), headers=_HEADERS)
+
+
+def _how_to_start(url: str) -> list[Block]:
+    ways = [
+        ["Try a simulated job", f"nccl-tuner simulate --url {url}"],
+        ["Import nccl-tests logs", f"nccl-tuner import *.log --workload NAME --url {url}"],
+        ["Tune a PyTorch job", f'hook = tuner.hook.Hook("NAME", url="{url}"), then hook.step() after each step'],
+    ]
+    return [
+        "No workloads yet. One appears with its first request.",
+        Table(["To start", "Run"], ways),
+        Link("API", "docs"),
+    ]
+
+
+def _listing(records: Sequence[WorkloadRecord], gains: Sequence[str]) -> Table:
+    summaries = (Summary.of(record).model_dump(mode="json") for record in records)
+    rows = [
+        [
+            Link(w["name"], f"workloads/{w['id']}"),
+            gain,
+            w["nodes"],
+            w["ranks"],
+            views.fingerprint(w),
+            views.state(w),
+            w["rewards"],
+        ]
+        for w, gain in zip(summaries, gains, strict=False)
+    ]
+    return Table(["name", ">gain", ">nodes", ">ranks", "fingerprint", "policy", ">rewards"], rows)
+
+
+def _collectives(detail: Json) -> Iterator[Block]:
+    by_collective = defaultdict(list)
+    for view in detail["sizes"]:
+        by_collective[view["collective"]].append(view)
+    for collective, sizes in by_collective.items():
+        lines: dict[str, dict[int, float]] = defaultdict(dict)
+        for view in sizes:
+            for action in (action for action in view["actions"] if action["busbw"]):
+                lines[action["action"]][view["size_bytes"]] = action["busbw"]
+        yield Heading(collective)
+        if lines:
+            yield Chart("Bus bandwidth, where each action has been measured", "size", "GB/s", lines)
+        yield views.sizes(sizes)
+
+
+def _windows(store: Store, record: WorkloadRecord) -> list[list[Entry]]:
+    """All of a short log, in pieces, or pieces of a long one that are evenly spread in time."""
+    if record.decisions <= WINDOWS * WINDOW:
+        entries = store.following(record.id, record.since, WINDOWS * WINDOW)
+        length = max(len(entries) // WINDOWS, 1)
+        return [entries[start : start + length] for start in range(0, len(entries), length)]
+    stride = (record.version - record.since) // WINDOWS
+    return [store.following(record.id, record.since + i * stride, WINDOW) for i in range(WINDOWS)]
+
+
+def _learning(detail: Json, windows: Sequence[Sequence[Entry]]) -> Iterator[Block]:
+    defaults = {
+        (view["collective"], locate(view["size_bytes"])[0]): (view["size_bytes"], time_us)
+        for view in detail["sizes"]
+        if (time_us := view["actions"][0]["time_us"])
+    }
+    speeds: dict[Stamp, float] = {}
+    for window in windows:
+        ratios = []
+        for (_, _, ((collective, size_bytes, _), _, _)), reward in window:
+            if reward and reward.time_us and (default := defaults.get((collective, locate(size_bytes)[0]))):
+                ratios.append(
+                    default[1] * (size_bytes / default[0]) ** slope_from_time(math.log(default[1])) / reward.time_us
+                )
+        if ratios:
+            speeds[window[0].decision.id.stamp] = statistics.geometric_mean(ratios)
+    if len(speeds) > 1:
+        start, span = min(speeds), max(speeds) - min(speeds)
+        unit, micros = next(
+            pair for pair in (("hours", 3600e6), ("minutes", 60e6), ("seconds", 1e6), ("ms", 0)) if span > 3 * pair[1]
+        )
+        line = {(stamp - start) / (micros or 1e3): speed for stamp, speed in speeds.items()}
+        lines = {"as run": line, "default": dict.fromkeys((0, max(line)), 1.0)}
+        yield Chart("Learning over time", unit, "speed ÷ the default's latest", lines)
+
+
+def _decisions(entries: Sequence[Entry]) -> Table:
+    rows = [
+        [
+            views.clock(d["time"]),
+            d["collective"],
+            size(d["size_bytes"]),
+            d["action"],
+            f"{d['probability']:.3f}",
+            f"{d['time_us']:.1f}" if d["time_us"] else d["outcome"] or "",
+        ]
+        for d in (LoggedDecision.of(entry).model_dump(mode="json") for entry in entries)
+    ]
+    return Table(["time (UTC)", "collective", ">size", "action", ">probability", ">µs"], rows)

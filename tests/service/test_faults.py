@@ -1,0 +1,98 @@
+"""Each fault gives a clear error or a 503, loses nothing that was acknowledged, and passes with its cause."""
+
+import os
+import resource
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from tests.support import COMMAND, MIB, cli, free_port, http, serving
+from tuner import Client, Request, UnavailableError
+
+REQUESTS = [Request("allreduce", MIB)] * 100
+
+
+def refused(result, cause):
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert cause in result.stderr
+
+
+def test_a_full_disk(tmp_path, workload):
+    with serving(tmp_path / "db") as (process, url), Client(url, retries=0) as client:
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (400_000, resource.RLIM_INFINITY))
+        answers = []
+
+        def fill():
+            while True:
+                answers.append(client.decide_batch(workload, REQUESTS, key=str(len(answers))))
+
+        with pytest.raises(UnavailableError, match="disk"):
+            fill()
+        assert client.inspect(workload)["decisions"] == 100 * len(answers) > 0
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        answers.append(client.decide_batch(workload, REQUESTS, key=str(len(answers))))
+    with serving(tmp_path / "db") as (_, url), Client(url) as client:
+        assert [client.decide_batch(workload, REQUESTS, key=str(i)) for i in range(len(answers))] == answers
+
+
+def test_a_locked_database(db, url, client, workload):
+    first = client.decide(workload, "allreduce", MIB)
+    with closing(sqlite3.connect(db, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        reply = http("POST", f"{url}/v1/rewards", {"rewards": [{"id": first.id, "time_us": 5}]})
+        assert (reply.status, reply.headers["Retry-After"], "locked" in reply.json()["message"]) == (503, "1", True)
+    assert client.reward(first.id, time_us=5) == "applied"
+
+
+def test_a_second_service_on_the_file_even_by_another_name(db, client, workload, tmp_path):
+    (tmp_path / "link").symlink_to(db)
+    for name in (db, tmp_path / "link"):
+        refused(cli("serve", "--db", name, "--port", 0), "another nccl-tuner is using")
+    client.decide(workload, "allreduce", MIB)
+
+
+@pytest.fixture
+def stopped(tmp_path, workload):
+    """A database with some decisions, and no service."""
+    with serving(tmp_path / "db") as (process, url), Client(url) as client:
+        client.decide_batch(workload, REQUESTS * 10)
+        process.terminate()
+        process.wait()
+    return tmp_path / "db"
+
+
+def test_a_read_only_file(stopped, workload):
+    stopped.chmod(0o444)
+    unprivileged = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+    command = [*unprivileged, COMMAND, "serve", "--db", stopped, "--port", "0"]
+    refused(subprocess.run(command, capture_output=True, text=True, timeout=60), "read-only")
+    stopped.chmod(0o644)
+    with serving(stopped) as (_, url), Client(url) as client:
+        assert client.inspect(workload)["decisions"] == 1000
+
+
+def test_a_corrupt_file(stopped, workload, tmp_path):
+    whole = stopped.read_bytes()
+    stopped.write_bytes(whole[:-20_000] + b"\xff" * 20_000)
+    refused(cli("backup", tmp_path / "backup", "--db", stopped), "malformed")
+    assert not list(tmp_path.glob("*backup*"))
+    with (
+        serving(stopped) as (_, url),
+        Client(url, retries=0) as client,
+        pytest.raises(UnavailableError, match="malformed"),
+    ):
+        client.decide(workload, "allreduce", MIB)
+    stopped.write_bytes(whole)
+    with serving(stopped) as (_, url), Client(url) as client:
+        assert client.inspect(workload)["decisions"] == 1000
+
+
+def test_a_postgres_that_is_away_is_named_without_its_password():
+    port = free_port()
+    for db in (f"postgresql://u:hunter2@127.0.0.1:{port}/x", f"postgresql://u@127.0.0.1:{port}/x?password=hunter2"):
+        refused(
+            result := cli("serve", "--db", db, "--port", 0), f"cannot use the database postgresql://127.0.0.1:{port}/x"
+        )
+        assert "hunter2" not in result.stderr
