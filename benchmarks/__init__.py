@@ -1,4 +1,4 @@
-"""Measurements behind the figures in the docs. Run each as `python -m benchmarks.NAME`, on an idle machine."""
+"""Measurements behind the figures in the docs. `make bench` runs them all, and wants an idle machine."""
 
 import os
 

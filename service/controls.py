@@ -31,6 +31,9 @@ class Controls(BaseModel):
     off: bool = False
     """Whether every answer is `default`."""
 
+    def in_force(self) -> bool:
+        return bool(self.failed or self.bans or self.pins or self.off or self.frozen is not None)
+
 
 class Ruling(NamedTuple):
     context: Context

@@ -4,20 +4,21 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import Annotated
 from urllib.parse import urlencode
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import HTMLResponse
 
 from service import views
+from service.api import queries
 from service.api.bodies import Name, Text
-from service.api.replies import Detail, Event, LoggedDecision, Summary
-from service.core.inspection import inspect
-from service.core.session import existing, load
+from service.api.replies import LoggedDecision, Summary
+from service.controls import Controls
+from service.core.inspection import overall_gain
+from service.core.live import DamagedError, existing, load
+from service.core.reader import Reader
 from service.records import Entry, Stamp, WorkloadRecord
-from service.storage.database import Database
 from service.storage.store import Store
 from simulators.report.blocks import Block, Chart, Heading, Link, Table, interval, size
 from tuner.client import Json
@@ -32,58 +33,59 @@ _HEADERS = {
 }
 
 
-def routes(database: Database) -> APIRouter:
+def routes(reader: Reader) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
-    @lru_cache(maxsize=4096)
-    def gain_of(workload_id: str, _versions: tuple[Stamp, str]) -> str:
-        with database.read() as store:
-            record = store.workload(workload_id)
-            gain = record and inspect(load(store, record), store.fleet()).gain
-        return interval(vars(gain)) if gain else ""
-
     @router.get("/")
-    def overview(request: Request, name: Text = "", page: Annotated[int, Query(ge=0, le=10**6)] = 0) -> HTMLResponse:
-        with database.read() as store:
-            records, fleet = store.recent(name or None, PAGE * page, PAGE + 1), store.fleet()
-        blocks: list[Block] = [*views.controls(fleet.model_dump(), "The fleet")]
-        if records:
-            gains = [gain_of(record.id, (record.version, fleet.model_dump_json())) for record in records[:PAGE]]
-            blocks += ["Most recently active first. A gain is over NCCL's default, with its 95% interval."]
-            blocks += [_listing(records, gains)]
-        else:
-            blocks += _how_to_start(str(request.base_url).rstrip("/")) if not (name or page) else ["Nothing here."]
-        if len(records) > PAGE:
-            blocks.append(Link("Older", "?" + urlencode({"name": name, "page": page + 1})))
-        return _page("Workloads", blocks)
+    async def overview(request: Request, name: Text = "", page: Annotated[int, Query(ge=0, le=10**6)] = 0) -> Response:
+        return HTMLResponse(await reader.run(_overview, str(request.base_url), name, page), headers=_HEADERS)
 
     @router.get("/workloads/{workload_id}")
-    def workload(workload_id: Name) -> HTMLResponse:
-        with database.read() as store:
-            live, fleet = load(store, existing(store, workload_id)), store.fleet()
-            windows, latest, events = (
-                _windows(store, live.record),
-                store.latest(workload_id, 20),
-                store.events(workload_id, 20),
-            )
-        detail = Detail.of(live.record, inspect(live, fleet)).model_dump(mode="json")
-        blocks = [
-            Link("All workloads", "../"),
-            *views.controls(fleet.model_dump(), "The fleet"),
-            *views.headline(detail),
-        ]
-        blocks += [*_learning(detail, windows), *_collectives(detail), Heading("Detected changes and other events")]
-        blocks += [views.events([Event.of(event).model_dump(mode="json") for event in events]) if events else "None."]
-        blocks += [Heading("Recent decisions"), _decisions(latest)]
-        return _page(detail["name"], blocks)
+    async def workload(workload_id: Name) -> Response:
+        return HTMLResponse(await reader.run(_workload, workload_id), headers=_HEADERS)
 
     return router
 
 
-def _page(title: str, blocks: Sequence[Block]) -> HTMLResponse:
-    from simulators.report.page import html  # Matplotlib takes half a second to load, and many services never draw.
+def warm_up() -> None:
+    """The first chart takes a second, to load Matplotlib and its fonts."""
+    _page("", [Chart("", "size", "", {"default": {1: 1.0, 2: 2.0}})])
 
-    return HTMLResponse(html(title, blocks), headers=_HEADERS)
+
+def _overview(store: Store, url: str, name: str, page: int) -> str:
+    records, fleet = store.recent(name or None, PAGE * page, PAGE + 1), store.fleet()
+    blocks: list[Block] = [*views.controls(fleet.model_dump(), "The fleet")]
+    if records:
+        blocks += ["Most recently active first. A gain is over NCCL's default, with its 95% interval."]
+        blocks += [_listing(store, records[:PAGE], fleet)]
+    else:
+        blocks += _how_to_start(url.rstrip("/")) if not (name or page) else ["Nothing here."]
+    if len(records) > PAGE:
+        blocks.append(Link("Older", "?" + urlencode({"name": name, "page": page + 1})))
+    return _page("Workloads", blocks)
+
+
+def _workload(store: Store, workload_id: str) -> str:
+    detail = queries.detail(store, workload_id).model_dump(mode="json")
+    events = queries.events(store, workload_id, 20).model_dump(mode="json")["events"]
+    blocks = [
+        Link("All workloads", "../"),
+        *views.controls(store.fleet().model_dump(), "The fleet"),
+        *views.headline(detail),
+        *_learning(detail, _windows(store, existing(store, workload_id))),
+        *_collectives(detail),
+        Heading("Detected changes and other events"),
+        views.events(events) if events else "None.",
+        Heading("Recent decisions"),
+        _decisions(store.latest(workload_id, 20)),
+    ]
+    return _page(detail["name"], blocks)
+
+
+def _page(title: str, blocks: Sequence[Block]) -> str:
+    from simulators.report.page import html  # Only the reader's process needs Matplotlib.
+
+    return html(title, blocks)
 
 
 def _how_to_start(url: str) -> list[Block]:
@@ -99,20 +101,16 @@ def _how_to_start(url: str) -> list[Block]:
     ]
 
 
-def _listing(records: Sequence[WorkloadRecord], gains: Sequence[str]) -> Table:
-    summaries = (Summary.of(record).model_dump(mode="json") for record in records)
-    rows = [
-        [
-            Link(w["name"], f"workloads/{w['id']}"),
-            gain,
-            w["nodes"],
-            w["ranks"],
-            views.fingerprint(w),
-            views.state(w),
-            w["rewards"],
-        ]
-        for w, gain in zip(summaries, gains, strict=False)
-    ]
+def _listing(store: Store, records: Sequence[WorkloadRecord], fleet: Controls) -> Table:
+    rows = []
+    for record in records:
+        w = Summary.of(record).model_dump(mode="json")
+        try:
+            gain = interval(vars(found)) if (found := overall_gain(load(store, record), fleet)) else ""
+        except DamagedError:
+            gain = "damaged"
+        link = Link(w["name"], f"workloads/{w['id']}")
+        rows.append([link, gain, w["nodes"], w["ranks"], views.fingerprint(w), views.state(w), w["rewards"]])
     return Table(["name", ">gain", ">nodes", ">ranks", "fingerprint", "policy", ">rewards"], rows)
 
 

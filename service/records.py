@@ -1,7 +1,6 @@
 """What the service remembers, apart from how it is stored and how it is sent."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -29,10 +28,6 @@ class DecisionId(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self | None:
         return cls(text[:16], int(text[17:], 16)) if _DECISION_ID.fullmatch(text) else None
-
-    @staticmethod
-    def workloads(texts: Iterable[str]) -> set[str]:
-        return {text[:16] for text in texts if _DECISION_ID.fullmatch(text)}
 
 
 _DECISION_ID = re.compile("[0-9a-f]{16}-[0-9a-f]{14}")

@@ -9,8 +9,10 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from service import dashboard
 from service.api.app import create_app
 from service.api.gate import Tokens
+from service.core.reader import ProcessReader, Reader
 from service.limits import KEEP_DAYS, MAX_WORKLOADS
 from service.storage.database import Database
 from tuner.errors import InvalidInputError, UnavailableError
@@ -29,6 +31,7 @@ class Server:
         tokens: Tokens = NO_TOKENS,
         keep_days: float = KEEP_DAYS,
         max_workloads: int = MAX_WORKLOADS,
+        reads_apart: bool = False,
     ) -> None:
         self._socket = _listen(host, port, guarded=bool(tokens))
         try:
@@ -38,8 +41,9 @@ class Server:
             raise
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        reader = ProcessReader(self.database, dashboard.warm_up) if reads_apart else Reader(self.database)
         config = uvicorn.Config(
-            create_app(self.database, tokens, keep_days, max_workloads),
+            create_app(self.database, reader, tokens, keep_days, max_workloads),
             log_config=None,
             log_level="warning",
             access_log=False,

@@ -115,11 +115,11 @@ def mask_of(collective: Collective, allowed: Iterable[str] | None = None) -> Mas
         allowed = ("ring/ll", "ring/simple")
         if collective is Collective.ALLREDUCE:
             allowed += ("tree/ll", "tree/simple")
-    return _canonical(tuple(allowed))
+    return mask_from(tuple(allowed))
 
 
 @lru_cache(maxsize=1024)
-def _canonical(allowed: tuple[str, ...]) -> Mask:
+def mask_from(allowed: tuple[str, ...]) -> Mask:
     wanted = {Action.DEFAULT, *map(Action, allowed)}
     return tuple(action for action in ACTIONS if action in wanted)
 

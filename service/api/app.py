@@ -9,11 +9,14 @@ from typing import Any
 from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.types import ASGIApp
 
 from service import dashboard
 from service.api import controls, errors, jobs, workloads
 from service.api.gate import Gate, Tokens
+from service.api.intake import Shortcut
 from service.api.metrics import Metrics
+from service.core.reader import Reader
 from service.core.retention import keep_pruning
 from service.core.writer import Writer
 from service.storage.database import Database
@@ -30,16 +33,17 @@ If the service has tokens, the job token opens decisions, rewards, export and me
 """
 
 
-def create_app(database: Database, tokens: Tokens, keep_days: float, max_workloads: int) -> FastAPI:
-    """The application closes `database` when it shuts down."""
+def create_app(database: Database, reader: Reader, tokens: Tokens, keep_days: float, max_workloads: int) -> ASGIApp:
+    """The application closes `database` and `reader` when it shuts down."""
     writer, metrics = Writer(database, max_workloads), Metrics()
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        pruning = asyncio.create_task(keep_pruning(writer, keep_days))
-        yield
-        pruning.cancel()
-        await writer.close()
+        async with writer.running():
+            pruning = asyncio.create_task(keep_pruning(writer, keep_days))
+            yield
+            pruning.cancel()
+        reader.close()
         database.close()
 
     app = FastAPI(
@@ -52,11 +56,10 @@ def create_app(database: Database, tokens: Tokens, keep_days: float, max_workloa
         generate_unique_id_function=lambda route: route.name,
     )
     errors.install(app)
-    app.include_router(jobs.routes(writer, metrics))
-    app.include_router(workloads.routes(writer))
-    app.include_router(controls.routes(writer))
-    app.include_router(dashboard.routes(database))
-    app.add_middleware(Gate, tokens=tokens, metrics=metrics)
+    app.include_router(for_jobs := jobs.routes(writer, metrics))
+    app.include_router(workloads.routes(writer, reader))
+    app.include_router(controls.routes(writer, reader))
+    app.include_router(dashboard.routes(reader))
     _describe_tokens(app)
 
     @app.get("/healthz", tags=["monitoring"], openapi_extra={"security": []})
@@ -71,7 +74,7 @@ def create_app(database: Database, tokens: Tokens, keep_days: float, max_workloa
         """Counters since the process started, in Prometheus's text format."""
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    return app
+    return Gate(Shortcut(app, for_jobs), tokens, metrics)
 
 
 def _describe_tokens(app: FastAPI) -> None:

@@ -1,26 +1,27 @@
 """What callers send. Types are strict and unknown fields are refused, so that a typo cannot pass for a default."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Annotated, Self
+from typing import Annotated, Any, Self, cast
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from service.core.imports import Lesson
 from service.core.operations import Order
 from service.core.tuning import Question, Report
-from service.records import Imported
+from service.records import DecisionId, Imported
 from tuner.context import Context
 from tuner.policies import PolicySettings
-from tuner.vocabulary import MAX_BATCH, MAX_SIZE_BYTES, Action, Collective, Control, Outcome, mask_of
+from tuner.vocabulary import MAX_BATCH, MAX_SIZE_BYTES, Action, Collective, Control, Mask, Outcome, mask_from, mask_of
 from tuner.workload import Workload
 
 _PRINTABLE = r"^[^\x00-\x1f\x7f-\x9f]*$"
 
 
-def _read_as(kind: type[Collective | Action]) -> AfterValidator:
+def _read_as(kind: Callable[[Any], object]) -> AfterValidator:
     """Names are taken as text first, so that a wrong one gets the vocabulary's own message."""
-    read = lru_cache(maxsize=256)(kind)
+    read = lru_cache(maxsize=1024)(kind)
     return AfterValidator(lambda name: read(name))
 
 
@@ -33,10 +34,13 @@ def _not_tiny(value: float) -> float:
 Name = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=_PRINTABLE)]
 Text = Annotated[str, StringConstraints(max_length=1024, pattern=_PRINTABLE)]
 Count = Annotated[int, Field(strict=True, ge=1, le=2**24)]
+Limit = Annotated[int, Field(ge=1, le=MAX_BATCH)]
 Size = Annotated[int, Field(strict=True, ge=1, le=MAX_SIZE_BYTES)]
 Measurement = Annotated[float, Field(strict=True, gt=0, le=1e15, allow_inf_nan=False), AfterValidator(_not_tiny)]
-CollectiveName = Annotated[str, StringConstraints(max_length=64), _read_as(Collective)]
-ActionName = Annotated[str, StringConstraints(max_length=64), _read_as(Action)]
+Word = Annotated[str, StringConstraints(max_length=64)]
+CollectiveName = Annotated[Word, _read_as(Collective)]
+ActionName = Annotated[Word, _read_as(Action)]
+ActionNames = Annotated[tuple[Word, ...], Field(max_length=64), _read_as(mask_from)]
 
 
 class Body(BaseModel):
@@ -67,15 +71,13 @@ class RequestBody(Body):
     """allreduce, allgather, reducescatter, broadcast or reduce, in any of NCCL's spellings."""
     size_bytes: Size = Field(examples=[26214400])
     """The size that nccl-tests prints: for allgather and reducescatter, the total over ranks."""
-    allowed: Annotated[list[ActionName], Field(max_length=64)] | None = Field(
-        None, examples=[["default", "ring/simple", "tree/ll128"]]
-    )
+    allowed: ActionNames | None = Field(None, examples=[["default", "ring/simple", "tree/ll128"]])
     """The `algorithm/protocol` pairs that this cluster can run; `default` is always allowed.
     Left out, it means Ring (and for allreduce, Tree) with LL or Simple, which are safe everywhere."""
 
     def context(self) -> Context:
-        collective = Collective(self.collective)
-        return Context(collective, self.size_bytes, mask_of(collective, self.allowed))
+        collective = cast(Collective, self.collective)
+        return Context(collective, self.size_bytes, cast(Mask | None, self.allowed) or mask_of(collective))
 
 
 class DecisionsBody(Body):
@@ -85,7 +87,8 @@ class DecisionsBody(Body):
     requests: list[RequestBody] = Field(min_length=1, max_length=MAX_BATCH)
 
     def question(self) -> Question:
-        return Question(self.workload.workload(), self.key, [request.context() for request in self.requests])
+        workload = self.workload.workload()
+        return Question(workload, workload.id, self.key, [request.context() for request in self.requests])
 
 
 class RewardBody(Body):
@@ -109,7 +112,7 @@ class RewardBody(Body):
         return self
 
     def report(self) -> Report:
-        return Report(self.id, self.busbw, self.algbw, self.time_us, self.outcome)
+        return Report(DecisionId.parse(self.id), self.busbw, self.algbw, self.time_us, self.outcome)
 
 
 class RewardsBody(Body):

@@ -1,19 +1,20 @@
 """The routes for operators' controls, and the record of their use."""
 
-from typing import Annotated
+from fastapi import APIRouter, Response
 
-from fastapi import APIRouter, Query
-
-from service.api.bodies import ControlBody, Name
-from service.api.errors import JsonRoute, documented
-from service.api.replies import Event, Events
+from service.api import queries
+from service.api.bodies import ControlBody, Limit, Name
+from service.api.errors import documented
+from service.api.intake import JsonRoute
+from service.api.replies import Events
 from service.controls import Controls
 from service.core import operations
+from service.core.reader import Reader
 from service.core.writer import Writer
-from tuner.vocabulary import MAX_BATCH
+from service.storage.store import Store
 
 
-def routes(writer: Writer) -> APIRouter:
+def routes(writer: Writer, reader: Reader) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["controls"], route_class=JsonRoute, responses=documented(422))
 
     @router.post("/controls", responses=documented(404, 413))
@@ -25,15 +26,13 @@ def routes(writer: Writer) -> APIRouter:
         return await writer.operate(lambda session: operations.control(session, body.order()))
 
     @router.get("/controls")
-    def fleet_controls() -> Controls:
+    async def fleet_controls() -> Controls:
         """The fleet's bans and its off switch. A workload's own controls are in its summary."""
-        with writer.database.read() as store:
-            return store.fleet()
+        return await reader.run(Store.fleet)
 
-    @router.get("/events")
-    def list_events(workload_id: Name | None = None, limit: Annotated[int, Query(ge=1, le=MAX_BATCH)] = 100) -> Events:
+    @router.get("/events", response_model=Events)
+    async def list_events(workload_id: Name | None = None, limit: Limit = 100) -> Response:
         """What operators did, which actions failed, and when timings were seen to change. Newest first."""
-        with writer.database.read() as store:
-            return Events(events=[Event.of(event) for event in store.events(workload_id, limit)])
+        return await queries.answer(reader, queries.events, workload_id, limit)
 
     return router

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from service.api.errors import MAX_BODY_BYTES, refusal
+from service.api.errors import refusal
+from service.api.intake import MAX_BODY_BYTES
 from service.api.metrics import Metrics
 from tuner.errors import InvalidInputError
 

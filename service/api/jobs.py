@@ -7,15 +7,15 @@ from pydantic_core import to_json
 
 from service.api import replies
 from service.api.bodies import DecisionsBody, RewardsBody
-from service.api.errors import JsonRoute, documented
+from service.api.errors import documented
 from service.api.metrics import Metrics
 from service.core import tuning
 from service.core.writer import Writer
-from service.records import DecisionId, LoggedDecision
+from service.records import LoggedDecision
 
 
 def routes(writer: Writer, metrics: Metrics) -> APIRouter:
-    router = APIRouter(prefix="/v1", tags=["jobs"], route_class=JsonRoute)
+    router = APIRouter(prefix="/v1", tags=["jobs"])
 
     @router.post("/decisions", response_model=replies.Decisions, responses=documented(409, 413, 422))
     async def decide(body: DecisionsBody) -> Response:
@@ -25,10 +25,10 @@ def routes(writer: Writer, metrics: Metrics) -> APIRouter:
         or let every rank ask with the same `key`.
         """
         question = body.question()
-        logged: list[LoggedDecision] = await writer.submit(tuning.decide, question, [question.workload.id])
+        logged: list[LoggedDecision] = await writer.submit(tuning.decide, question, [question.workload_id])
         metrics.decisions.inc(len(logged))
         return _json(
-            decisions=[{"id": str(i), "action": c.action.value, "probability": c.probability} for i, _, c in logged]
+            decisions=[{"id": str(i), "action": str(c.action), "probability": c.probability} for i, _, c in logged]
         )
 
     @router.post("/rewards", response_model=replies.Results, responses=documented(413, 422))
@@ -36,9 +36,9 @@ def routes(writer: Writer, metrics: Metrics) -> APIRouter:
         """Report what was measured under earlier decisions, in any order. A decision's first reward is the one
         that counts, so a retry is safe."""
         reports = [reward.report() for reward in body.rewards]
-        statuses = await writer.submit(tuning.reward, reports, DecisionId.workloads(report.id for report in reports))
+        statuses = await writer.submit(tuning.reward, reports, {r.id.workload_id for r in reports if r.id})
         metrics.count_rewards(statuses)
-        return _json(results=[{"id": r.id, "status": s.value} for r, s in zip(reports, statuses, strict=True)])
+        return _json(results=[{"id": r.id, "status": str(s)} for r, s in zip(body.rewards, statuses, strict=True)])
 
     return router
 

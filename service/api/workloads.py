@@ -2,32 +2,26 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 
-from service.api.bodies import ImportBody, Name, PolicyBody, Text
-from service.api.errors import JsonRoute, documented
-from service.api.replies import Detail, Export, Imports, Log, LoggedDecision, Summaries, Summary, Taught
+from service.api import queries
+from service.api.bodies import ImportBody, Limit, Name, PolicyBody, Text
+from service.api.errors import documented
+from service.api.intake import JsonRoute
+from service.api.replies import Detail, Export, Imports, Log, Summaries, Summary, Taught
 from service.core import imports, operations
-from service.core.export import export
-from service.core.inspection import inspect
-from service.core.session import existing, load, named
+from service.core.reader import Reader
 from service.core.writer import Writer
-from service.records import DecisionId
-from tuner.errors import InvalidInputError, NotFoundError
-from tuner.vocabulary import MAX_BATCH
-
-Limit = Annotated[int, Query(ge=1, le=MAX_BATCH)]
 
 
-def routes(writer: Writer) -> APIRouter:
+def routes(writer: Writer, reader: Reader) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["workloads"], route_class=JsonRoute, responses=documented(422))
-    database, missing = writer.database, documented(404)
+    missing = documented(404)
 
-    @router.get("/workloads")
-    def list_workloads(name: Name | None = None, after: Text = "", limit: Limit = 100) -> Summaries:
+    @router.get("/workloads", response_model=Summaries)
+    async def list_workloads(name: Name | None = None, after: Text = "", limit: Limit = 100) -> Response:
         """Workloads in the order of their ids. For the next page, pass the last id as `after`."""
-        with database.read() as store:
-            return Summaries(workloads=[Summary.of(record) for record in store.workloads(name, after, limit)])
+        return await queries.answer(reader, queries.workloads, name, after, limit)
 
     @router.put("/workloads", responses=documented(413))
     async def set_policy(body: PolicyBody) -> Summary:
@@ -39,32 +33,18 @@ def routes(writer: Writer) -> APIRouter:
             await writer.operate(lambda s: operations.set_policy(s, body.workload.workload(), body.policy))
         )
 
-    @router.get("/workloads/{workload_id}", responses=missing)
-    def inspect_workload(workload_id: Name) -> Detail:
+    @router.get("/workloads/{workload_id}", response_model=Detail, responses=missing)
+    async def inspect_workload(workload_id: Name) -> Response:
         """The gain over `default`, and for each size and action its preference, probability, counts and bandwidth."""
-        with database.read() as store:
-            live, fleet = load(store, existing(store, workload_id)), store.fleet()
-        return Detail.of(live.record, inspect(live, fleet))
+        return await queries.answer(reader, queries.detail, workload_id)
 
-    @router.get("/workloads/{workload_id}/decisions", responses=missing)
-    def look_up_decisions(
+    @router.get("/workloads/{workload_id}/decisions", response_model=Log, responses=missing)
+    async def look_up_decisions(
         workload_id: Name, key: Name | None = None, after: Text | None = None, limit: Limit = 100
-    ) -> Log:
+    ) -> Response:
         """The decisions that answered `key`, in request order. Or `limit` of them: the latest, newest first, or else
         those that follow the id `after`, oldest first. An empty `after` starts from the beginning."""
-        with database.read() as store:
-            existing(store, workload_id)
-            if key is None and after is not None:
-                if not (last := DecisionId.parse(after)) and after:
-                    raise InvalidInputError("after: must be a decision's id, or empty")
-                entries = store.following(workload_id, last.stamp if last else 0, limit)
-            elif key is None:
-                entries = store.latest(workload_id, limit)
-            elif answers := store.answers([(workload_id, key)]):
-                entries = store.entries_of(answers[0])
-            else:
-                raise NotFoundError(f"key: {key!r} has not been answered for this workload")
-        return Log(decisions=[LoggedDecision.of(entry) for entry in entries])
+        return await queries.answer(reader, queries.decisions, workload_id, key, after, limit)
 
     @router.post("/imports", responses=documented(413))
     async def import_measurements(body: ImportBody) -> Imports:
@@ -81,17 +61,15 @@ def routes(writer: Writer) -> APIRouter:
             ]
         )
 
-    @router.get("/export", responses=missing)
-    def export_tables(workload: Annotated[list[Name], Query(max_length=64, description="A name or an id.")]) -> Export:
+    @router.get("/export", response_model=Export, responses=missing)
+    async def export_tables(
+        workload: Annotated[list[Name], Query(max_length=64, description="A name or an id.")],
+    ) -> Response:
         """The actions that surely beat `default`: by range of sizes, and as one choice for each collective.
 
         Workloads of equal nodes and ranks that would claim the same sizes are refused, and listed.
         """
-        with database.read() as store:
-            records = {record.id: record for wanted in workload for record in named(store, wanted)}
-            lives, fleet = [load(store, record) for record in records.values()], store.fleet()
-        rows, launch = export(lives, fleet)
-        return Export(workloads=[Summary.of(live.record) for live in lives], rows=rows, launch=launch)
+        return await queries.answer(reader, queries.tables, workload)
 
     @router.post("/workloads/{workload_id}/reset", responses=missing)
     async def reset_workload(workload_id: Name) -> Summary:

@@ -30,7 +30,7 @@ def serve(
 
     logs.configure()
     tokens = Tokens(*(os.environ.get(name, "").strip() for name in ("TUNER_TOKEN", "TUNER_ADMIN_TOKEN")))
-    server = Server(db, host, port, tokens, keep_days, max_workloads)
+    server = Server(db, host, port, tokens, keep_days, max_workloads, reads_apart=True)
     # Full collections would otherwise walk every imported module, and stall all callers while they do.
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)

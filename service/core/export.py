@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations, groupby
 
-from service.controls import Controls, rule
-from service.core.session import Live
-from tuner.context import Context
+from service.controls import Controls
+from service.core.live import Live
 from tuner.errors import InvalidInputError
 from tuner.evidence.appraisal import Appraisal, Gain, gain
 from tuner.vocabulary import Action, Collective, Mask, Protocol, mask_of
@@ -49,8 +48,7 @@ class Evidence:
         self.masks: dict[int, Mask] = {}
         for index, bucket in sorted(self.appraisal.series.buckets.items()):
             if bucket.cells:
-                asked = Context(collective, 2**index, bucket.latest_mask(collective))
-                context, imposed = rule(asked, live.record.controls, fleet)
+                context, imposed = live.ruling(collective, index, fleet)
                 self.masks[index] = mask_of(collective, [imposed]) if imposed else context.mask
 
     @cached_property

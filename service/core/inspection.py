@@ -3,10 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from service.controls import Controls, rule
-from service.core.session import Live
+from service.controls import Controls, Ruling
+from service.core.live import Live
 from tuner.bandwidth import algbw_from_time, bus_factor
-from tuner.context import Context
 from tuner.evidence.appraisal import Appraisal, Gain, gain
 from tuner.vocabulary import ACTIONS, Action, Collective
 
@@ -48,28 +47,43 @@ class Findings:
 
 
 def inspect(live: Live, fleet: Controls) -> Findings:
-    sizes: list[SizeView] = []
-    shares, all_series = [], live.policy.evidence
-    for collective in (collective for collective in Collective if collective in all_series):
-        appraisal = Appraisal(all_series[collective])
-        asked = sorted(index for index, bucket in appraisal.series.buckets.items() if bucket.demands or bucket.cells)
-        views = {index: _size(live, fleet, collective, appraisal, index) for index in asked}
-        sizes += views.values()
-        if measured := {index: view.leader for index, view in views.items() if view.gain}:
-            shares.append(appraisal.share(measured))
+    appraisals, all_series = _appraisals(live), live.policy.evidence.values()
+    sizes = [
+        _size(live, fleet, collective, appraisal, index)
+        for collective, appraisal in appraisals.items()
+        for index, bucket in sorted(appraisal.series.buckets.items())
+        if bucket.demands or bucket.cells
+    ]
     runs = sum(action.rewards for size in sizes for action in size.actions)
     return Findings(
-        gain=gain(*shares) if shares else None,
-        exploring_cost=sum(series.time_lost() for series in all_series.values()) / runs if runs else None,
-        changes=sum(series.changes for series in all_series.values()),
+        gain=overall_gain(live, fleet, appraisals),
+        exploring_cost=sum(series.time_lost() for series in all_series) / runs if runs else None,
+        changes=sum(series.changes for series in all_series),
         sizes=sizes,
     )
 
 
+def overall_gain(live: Live, fleet: Controls, appraisals: dict[Collective, Appraisal] | None = None) -> Gain | None:
+    shares = []
+    for collective, appraisal in (appraisals or _appraisals(live)).items():
+        measured = (index for index, bucket in sorted(appraisal.series.buckets.items()) if bucket.cells)
+        leaders = {index: _leader(live, live.ruling(collective, index, fleet)) for index in measured}
+        if known := {index: leader for index, leader in leaders.items() if leader in appraisal.belief.actions}:
+            shares.append(appraisal.share(known))
+    return gain(*shares) if shares else None
+
+
+def _appraisals(live: Live) -> dict[Collective, Appraisal]:
+    return {c: Appraisal(series) for c in Collective if (series := live.policy.evidence.get(c))}
+
+
+def _leader(live: Live, ruling: Ruling) -> Action:
+    return ruling.action or live.policy.leader(ruling.context)
+
+
 def _size(live: Live, fleet: Controls, collective: Collective, appraisal: Appraisal, index: int) -> SizeView:
     policy, bucket = live.policy, appraisal.series.buckets[index]
-    asked = Context(collective, round(2**index * math.exp(bucket.x)), bucket.latest_mask(collective))
-    context, imposed = rule(asked, live.record.controls, fleet)
+    context, imposed = ruling = live.ruling(collective, index, fleet)
     preferences = dict(zip(context.mask, policy.preferences(context), strict=True))
     probabilities = dict(zip(context.mask, policy.probabilities(context), strict=True))
     probabilities = {imposed: 1.0} if imposed else probabilities
@@ -91,7 +105,7 @@ def _size(live: Live, fleet: Controls, collective: Collective, appraisal: Apprai
             busbw=algbw and algbw * bus_factor(collective, live.record.workload.ranks),
         )
 
-    leader = imposed or policy.leader(context)
+    leader = _leader(live, ruling)
     return SizeView(
         collective=collective,
         size_bytes=context.size_bytes,

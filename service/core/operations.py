@@ -3,11 +3,12 @@
 from collections import Counter
 from typing import NamedTuple
 
-from service.controls import Controls, Rule, rule
-from service.core.session import Live, Session
+from service.controls import Controls, Rule
+from service.core.live import Live
+from service.core.session import Session
 from service.records import WorkloadRecord
 from tuner import policies
-from tuner.context import Context, locate
+from tuner.context import locate
 from tuner.errors import InvalidInputError
 from tuner.policies import DefaultSettings, PolicySettings
 from tuner.vocabulary import Action, Collective, Control
@@ -115,9 +116,7 @@ def _leaders(live: Live, fleet: Controls) -> list[Rule]:
     leaders = []
     for collective, series in live.policy.evidence.items():
         for index, bucket in sorted(series.buckets.items()):
-            context = rule(
-                Context(collective, 2**index, bucket.latest_mask(collective)), live.record.controls, fleet
-            ).context
+            context = live.ruling(collective, index, fleet).context
             if bucket.cells and (leader := live.policy.leader(context)) is not Action.DEFAULT:
                 leaders.append(Rule(action=leader, collective=collective, size_bytes=2**index))
     return leaders
@@ -125,6 +124,7 @@ def _leaders(live: Live, fleet: Controls) -> list[Rule]:
 
 def _start_again(session: Session, live: Live, why: str) -> WorkloadRecord:
     live.policy = policies.create(live.record.settings)
+    live.awaited.clear()
     session.store.replace_imported(live.record.id, Counter())
     session.note(live, why)
     live.record.since, live.record.decisions, live.record.rewards = live.record.version, 0, 0

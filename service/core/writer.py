@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
 from copy import deepcopy
+from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
-from service.core.session import Cache, Session
+from service.core.live import Cache
+from service.core.session import Session
 from service.storage.database import Database, RaceError
 from tuner.errors import TunerError, UnavailableError
 
@@ -17,8 +19,8 @@ Call = TypeVar("Call")
 Result = TypeVar("Result")
 Handler = Callable[[Session, Sequence[Call]], Sequence[Result | TunerError]]
 """Serves many calls of one kind, with a result or a refusal for each."""
+Results = list[tuple[asyncio.Future[Any], Any]]
 
-CACHED_WORKLOADS = 4096
 LARGEST_GROUP = 256
 RETRIES_AFTER_RACES = 4
 
@@ -38,36 +40,40 @@ class Writer:
     def __init__(self, database: Database, max_workloads: int) -> None:
         self.database, self._max_workloads = database, max_workloads
         self._cache = Cache()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="writer")
-        self._waiting: list[Waiting] = []
-        self._draining: asyncio.Task[None] | None = None
+        self._waiting = SimpleQueue[Waiting | None]()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """At the end, the calls that are waiting are still served."""
+        self._loop = asyncio.get_running_loop()
+        thread = threading.Thread(target=self._work, name="writer", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._waiting.put(None)
+            await asyncio.to_thread(thread.join)
 
     async def submit(self, handler: Handler[Call, Result], call: Call, workload_ids: Collection[str] = ()) -> Result:
         """The handler finds those of `workload_ids` that exist in the session's `taken`."""
-        future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self._waiting.append(Waiting(handler, call, workload_ids, future))
-        if self._draining is None or self._draining.done():
-            self._draining = asyncio.create_task(self._drain())
+        future: asyncio.Future[Result] = self._loop.create_future()
+        self._waiting.put(Waiting(handler, call, workload_ids, future))
         return await future
 
     async def operate(self, operation: Callable[[Session], Result]) -> Result:
         """Run a one-off change. Its result is copied, since the cache's objects belong to the writer's thread."""
         return await self.submit(lambda session, _: [deepcopy(operation(session))], None)
 
-    async def close(self) -> None:
-        if self._draining:
-            await self._draining
-        self._thread.shutdown()
+    def _work(self) -> None:
+        while True:
+            taken = [self._waiting.get()]
+            taken += (self._waiting.get() for _ in range(min(self._waiting.qsize(), LARGEST_GROUP - 1)))
+            if group := [waiting for waiting in taken if waiting]:
+                self._loop.call_soon_threadsafe(_answer, self._serve(group))
+            if len(group) < len(taken):
+                return
 
-    async def _drain(self) -> None:
-        while self._waiting:
-            group, self._waiting = self._waiting[:LARGEST_GROUP], self._waiting[LARGEST_GROUP:]
-            results = await asyncio.get_running_loop().run_in_executor(self._thread, self._serve, group)
-            for future, result in results:
-                if not future.cancelled():
-                    (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
-
-    def _serve(self, group: list[Waiting]) -> list[tuple[asyncio.Future[Any], Any]]:
+    def _serve(self, group: list[Waiting]) -> Results:
         try:
             for _ in range(RETRIES_AFTER_RACES):
                 with suppress(RaceError):
@@ -79,11 +85,11 @@ class Writer:
         # One call's fault must not fail the others that happened to share its transaction.
         return [result for waiting in group for result in self._serve([waiting])]
 
-    def _commit(self, group: list[Waiting]) -> list[tuple[asyncio.Future[Any], Any]]:
+    def _commit(self, group: list[Waiting]) -> Results:
         kinds = defaultdict(list)
         for waiting in group:
             kinds[waiting.handler].append(waiting)
-        results: list[tuple[asyncio.Future[Any], Any]] = []
+        results: Results = []
         with self.database.write() as store:
             session = Session(store, self._cache, self._max_workloads)
             session.take(id_ for waiting in group for id_ in waiting.workload_ids)
@@ -92,7 +98,12 @@ class Writer:
                 session.flush()
         for workload_id, _, what, detail in session.events:
             logger.info(what, extra={"fields": {"workload_id": workload_id or None, "detail": detail}})
-        self._cache.update(session.taken)
-        while len(self._cache) > CACHED_WORKLOADS:
-            self._cache.popitem(last=False)
+        for live in session.taken.values():
+            self._cache.put(live)
         return results
+
+
+def _answer(results: Results) -> None:
+    for future, result in results:
+        if not future.cancelled():
+            (future.set_exception if isinstance(result, Exception) else future.set_result)(result)

@@ -31,7 +31,7 @@ class Database:
     """
 
     def __init__(self, path_or_url: str, guest: bool = False) -> None:
-        self.location = location = locate(path_or_url)
+        self.path_or_url, self.location = path_or_url, (location := locate(path_or_url))
         if guest and isinstance(location, Sqlite) and not location.path.exists():
             raise InvalidInputError(f"there is no database {location}")
         with ExitStack() as stack:

@@ -25,8 +25,10 @@ class Sqlite:
         return str(self.path)
 
     def engine(self) -> Engine:
-        arguments = {"isolation_level": None, "timeout": LOCK_WAIT_SECONDS}
-        engine = create_engine(URL.create("sqlite", database=str(self.path)), connect_args=arguments, max_overflow=-1)
+        arguments = {"isolation_level": None, "timeout": LOCK_WAIT_SECONDS, "cached_statements": 512}
+        engine = create_engine(
+            URL.create("sqlite", database=str(self.path)), connect_args=arguments, max_overflow=-1, pool_use_lifo=True
+        )
         event.listen(engine, "connect", _set_up_sqlite)
         return engine
 
@@ -53,7 +55,9 @@ class Postgres:
         url = self.url.set(drivername="postgresql+psycopg")
         arguments = {"connect_timeout": 3, "tcp_user_timeout": 10_000, "keepalives_idle": 10} | dict(url.query)
         try:
-            return create_engine(url, connect_args=arguments, max_overflow=40, hide_parameters=True)
+            return create_engine(
+                url, connect_args=arguments, max_overflow=40, hide_parameters=True, paramstyle="format"
+            )
         except ImportError:
             raise InvalidInputError("PostgreSQL needs psycopg: install nccl-tuner with its `postgres` extra") from None
 
@@ -84,4 +88,6 @@ def locate(path_or_url: str) -> Location:
 
 def _set_up_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA cache_size = -16000")
+    connection.execute("PRAGMA wal_autocheckpoint = 4000")  # Pages. Each checkpoint rewrites the same busy few.
     connection.execute("PRAGMA journal_size_limit = 16777216")  # The log shrinks again after a long backup.

@@ -1,11 +1,12 @@
 """Every query. Records go in and records come out; rows stay here."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, delete, func, insert, select, update
+from sqlalchemy import Connection, Table, bindparam, delete, func, insert, or_, select, update
 
 from service.controls import Controls
 from service.records import (
@@ -19,33 +20,51 @@ from service.records import (
     Stamp,
     WorkloadRecord,
 )
+from service.storage.prepared import Prepared
 from service.storage.schema import answers, decisions, events, fleet, imported, rewards, snapshots, workloads
 from tuner.context import Choice, Context
 from tuner.policies import SETTINGS
 from tuner.vocabulary import ACTIONS, Action, Collective, Mask, Outcome
 from tuner.workload import Workload
 
-# Statements on the hot path are built once: building one costs more than running it.
 _ENTRIES = (
     select(decisions, rewards.c.stamp, rewards.c.time_us, rewards.c.outcome)
     .outerjoin(rewards, (rewards.c.workload_id == decisions.c.workload_id) & (rewards.c.decision == decisions.c.stamp))
     .where(decisions.c.workload_id == bindparam("workload_id"))
 )
-_ENTRIES_AT = _ENTRIES.where(decisions.c.stamp.in_(bindparam("values")))
-_ANSWERS = select(answers).where(
-    answers.c.workload_id == bindparam("workload_id"), answers.c.key.in_(bindparam("values"))
-)
-# Replicas lock rows in one order, so that they do not deadlock. SQLite's transaction has locked everything already.
-_VERSIONS = (
-    select(workloads.c.id, workloads.c.version)
-    .where(workloads.c.id.in_(bindparam("values")))
-    .order_by(workloads.c.id)
-    .with_for_update()
-)
-_FLEET = select(fleet).order_by(fleet.c.number.desc()).limit(1)
-_UPDATE_WORKLOAD = update(workloads).where(workloads.c.id == bindparam("workload_id"))
-_INSERTS = {table: insert(table) for table in (workloads, snapshots, decisions, rewards, answers, imported, events)}
+_ENTRIES_AT = _ENTRIES.where(decisions.c.stamp.in_(bindparam("stamps")))
+_TAILS = [_ENTRIES.where(table.c.stamp > bindparam("after")) for table in (decisions, rewards)]
+_WORKLOAD = select(workloads).where(workloads.c.id == bindparam("workload_id"))
+_SNAPSHOT = select(snapshots.c.version, snapshots.c.state).where(snapshots.c.workload_id == bindparam("workload_id"))
+_TEXT = {name: name.value for name in (*Collective, *Action, *Outcome)}  # Drivers are slow to bind a subclass.
 _MOST_VALUES = 900  # Older SQLite takes 999 parameters in a statement.
+
+# Replicas lock rows in one order, so that they do not deadlock. SQLite's transaction has locked everything already.
+_VERSIONS = Prepared(
+    1,
+    lambda rows: (
+        select(workloads.c.id, workloads.c.version)
+        .where(workloads.c.id.in_(chain(*rows)))
+        .order_by(workloads.c.id)
+        .with_for_update()
+    ),
+)
+_ANSWERS = Prepared(
+    2, lambda rows: select(answers).where(or_(*((answers.c.workload_id == w) & (answers.c.key == k) for w, k in rows)))
+)
+_ADVANCE = Prepared(
+    4,
+    lambda rows: (
+        update(workloads)
+        .values(dict(zip(("version", "decisions", "rewards"), rows[0], strict=False)))
+        .where(workloads.c.id == rows[0][3])
+    ),
+)
+_FLEET = Prepared(
+    0, lambda _: select(fleet).where(fleet.c.number == select(func.max(fleet.c.number)).scalar_subquery())
+)
+_DROP_SNAPSHOTS = Prepared(1, lambda rows: delete(snapshots).where(snapshots.c.workload_id.in_(chain(*rows))))
+_APPEND = {table: Prepared(len(table.c), insert(table).values) for table in (snapshots, decisions, rewards, answers)}
 
 
 class Store:
@@ -54,12 +73,12 @@ class Store:
 
     def versions(self, ids: Iterable[str]) -> dict[str, Stamp]:
         """Also locks these workloads until the transaction ends."""
-        return dict(self._among(_VERSIONS, sorted(ids)))
+        return dict(_VERSIONS.run(self.connection, [(id_,) for id_ in sorted(ids)]))
 
     def fleet(self) -> Controls:
-        row = self.connection.execute(_FLEET).first()
-        self._fleet_number = row.number if row else 0
-        return Controls.model_validate(row.controls if row else {})
+        self._fleet_number, saved = (_FLEET.run(self.connection, [()]) or [(0, {})])[0]
+        # Only PostgreSQL's driver reads JSON by itself.
+        return Controls.model_validate_json(saved) if isinstance(saved, str) else Controls.model_validate(saved)
 
     def save_fleet(self, controls: Controls) -> None:
         """Follows `fleet`. If another replica has saved since, the two clash on the key and this one starts again."""
@@ -73,34 +92,39 @@ class Store:
         return [_record(row) for row in self.connection.execute(query)]
 
     def workload(self, id_: str) -> WorkloadRecord | None:
-        row = self.connection.execute(select(workloads).where(workloads.c.id == id_)).first()
+        row = self.connection.execute(_WORKLOAD, {"workload_id": id_}).first()
         return _record(row) if row else None
 
     def workloads(self, name: str | None, after: str, limit: int | None) -> list[WorkloadRecord]:
         query = _listed(name).where(workloads.c.id > after)
         return [_record(row) for row in self.connection.execute(query.order_by(workloads.c.id).limit(limit))]
 
-    def add_workload(self, record: WorkloadRecord) -> None:
-        self._insert(workloads, [{"id": record.id, **vars(record.workload), **_changing(record)}])
+    def add_workloads(self, records: Iterable[WorkloadRecord]) -> None:
+        self._insert(workloads, [{"id": record.id, **vars(record.workload), **_changing(record)} for record in records])
 
-    def update_workloads(self, records: Iterable[WorkloadRecord]) -> None:
-        if rows := [{"workload_id": record.id, **_changing(record)} for record in records]:
-            self.connection.execute(_UPDATE_WORKLOAD, rows)
+    def rewrite_workloads(self, records: Iterable[WorkloadRecord]) -> None:
+        for record in records:
+            self.connection.execute(update(workloads).where(workloads.c.id == record.id), _changing(record))
+
+    def advance_workloads(self, records: Iterable[WorkloadRecord]) -> None:
+        """Write only what decisions and rewards change."""
+        _ADVANCE.run_each(self.connection, [(r.version, r.decisions, r.rewards, r.id) for r in records])
 
     def snapshot(self, workload_id: str) -> tuple[Stamp, str]:
-        row = self.connection.execute(select(snapshots).where(snapshots.c.workload_id == workload_id)).one()
-        return row.version, row.state
+        version, state = self.connection.execute(_SNAPSHOT, {"workload_id": workload_id}).one()
+        return version, state
 
-    def save_snapshot(self, workload_id: str, version: Stamp, state: str) -> None:
-        self.connection.execute(delete(snapshots).where(snapshots.c.workload_id == workload_id))
-        self._insert(snapshots, [{"workload_id": workload_id, "version": version, "state": state}])
+    def save_snapshots(self, states: Sequence[tuple[str, Stamp, str]]) -> None:
+        _DROP_SNAPSHOTS.run(self.connection, [state[:1] for state in states])
+        _APPEND[snapshots].run(self.connection, states)
 
     def answers(self, keys: Iterable[tuple[str, str]]) -> list[Answer]:
         """Those of these (workload id, key) pairs that have been answered."""
-        return [Answer(*row) for row in self._by_workload(_ANSWERS, keys)]
+        return [Answer(*row) for row in _ANSWERS.run(self.connection, list(keys))]
 
-    def entries(self, ids: Iterable[tuple[str, Stamp]]) -> list[Entry]:
-        return [_entry(row) for row in self._by_workload(_ENTRIES_AT, ids)]
+    def entries(self, workload_id: str, stamps: Sequence[Stamp]) -> Iterator[Entry]:
+        for start in range(0, len(stamps), _MOST_VALUES):
+            yield from self._entries(_ENTRIES_AT, workload_id, stamps=stamps[start : start + _MOST_VALUES])
 
     def entries_of(self, answer: Answer) -> list[Entry]:
         query = _ENTRIES.where(decisions.c.stamp.between(answer.first, answer.first + answer.size - 1))
@@ -116,34 +140,25 @@ class Store:
 
     def tail(self, workload_id: str, after: Stamp) -> tuple[list[Entry], list[Entry]]:
         """The entries that were decided after this stamp, and those that were rewarded after it."""
-        decided, rewarded = (_ENTRIES.where(table.c.stamp > after) for table in (decisions, rewards))
-        return self._entries(decided, workload_id), self._entries(rewarded, workload_id)
+        decided, rewarded = (self._entries(query, workload_id, after=after) for query in _TAILS)
+        return decided, rewarded
 
     def add_decisions(self, logged: Iterable[LoggedDecision]) -> None:
         rows = [
-            {
-                "workload_id": workload_id,
-                "stamp": stamp,
-                "position": position,
-                "collective": collective,
-                "size_bytes": size_bytes,
-                "mask": _bits(mask),
-                "action": action,
-                "probability": probability,
-            }
+            (workload_id, stamp, position, _TEXT[collective], size_bytes, _bits(mask), _TEXT[action], probability)
             for (workload_id, stamp), position, ((collective, size_bytes, mask), action, probability) in logged
         ]
-        self._insert(decisions, rows)
+        _APPEND[decisions].run(self.connection, rows)
 
     def add_rewards(self, logged: Iterable[LoggedReward]) -> None:
         rows = [
-            {"workload_id": workload_id, "stamp": stamp, "decision": decision, "time_us": time_us, "outcome": outcome}
+            (workload_id, stamp, decision, time_us, outcome and _TEXT[outcome])
             for (workload_id, decision), stamp, time_us, outcome in logged
         ]
-        self._insert(rewards, rows)
+        _APPEND[rewards].run(self.connection, rows)
 
     def add_answers(self, given: Iterable[Answer]) -> None:
-        self._insert(answers, [answer._asdict() for answer in given])
+        _APPEND[answers].run(self.connection, list(given))
 
     def imported(self, workload_id: str) -> Counter[Imported]:
         rows = self.connection.execute(select(imported).where(imported.c.workload_id == workload_id))
@@ -195,23 +210,10 @@ class Store:
 
     def _insert(self, table: Table, rows: list[dict[str, Any]]) -> None:
         if rows:
-            self.connection.execute(_INSERTS[table], rows)
+            self.connection.execute(insert(table), rows)
 
-    def _entries(self, query: Any, workload_id: str) -> list[Entry]:
-        return [_entry(row) for row in self.connection.execute(query, {"workload_id": workload_id}).all()]
-
-    def _by_workload(self, query: Any, pairs: Iterable[tuple[str, object]]) -> Iterator[Any]:
-        grouped = defaultdict(list)
-        for workload_id, value in pairs:
-            grouped[workload_id].append(value)
-        for workload_id, values in grouped.items():
-            yield from self._among(query, values, workload_id=workload_id)
-
-    def _among(self, query: Any, values: Sequence[object], **parameters: str) -> Iterator[Any]:
-        for start in range(0, len(values), _MOST_VALUES):
-            yield from self.connection.execute(
-                query, {"values": values[start : start + _MOST_VALUES], **parameters}
-            ).all()
+    def _entries(self, query: Any, workload_id: str, **values: object) -> list[Entry]:
+        return [_entry(row) for row in self.connection.execute(query, {"workload_id": workload_id, **values}).all()]
 
 
 def _listed(name: str | None) -> Any:

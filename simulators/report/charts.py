@@ -5,7 +5,7 @@ import threading
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from simulators.report.blocks import Chart, size
 
@@ -40,7 +40,8 @@ def _figure(chart: Chart) -> Figure:
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: size(round(value))))
     low, high = axes.get_ylim()
-    axes.yaxis.set_major_locator(LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5) if high > 4 * low else "all"))
+    ticks = LogLocator(subs=(1,) if high > 100 * low else (1, 2, 5)) if high > 6 * low else MaxNLocator(6)
+    axes.yaxis.set_major_locator(ticks)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_locator(NullLocator())
     axes.grid(alpha=0.25)

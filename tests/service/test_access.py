@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from service.api import gate
-from service.api.errors import MAX_BODY_BYTES
 from service.api.gate import Tokens
+from service.api.intake import MAX_BODY_BYTES
 from service.server import Server
 from tests.support import COMMAND, MIB, cli, http, serving
 from tuner import Client, DeniedError

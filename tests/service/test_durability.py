@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from service.core import session
+from service.core import live
 from service.server import Server
 from service.storage.database import Database
 from tests.support import MIB, serving
@@ -61,9 +61,9 @@ def test_twenty_kills_under_load_lose_nothing_that_was_acknowledged(tmp_path):
         for workload in workloads:
             record = store.workload(workload.id)
             assert store.snapshot(workload.id)[0] > record.since
-            unbroken = policies.create(record.settings)
-            session.replay(store, record.id, unbroken, after=0)
-            assert policies.dump(session.load(store, record).policy) == policies.dump(unbroken)
+            unbroken = live.Live(record, policies.create(record.settings))
+            live.replay(store, unbroken, after=0)
+            assert policies.dump(live.load(store, record).policy) == policies.dump(unbroken.policy)
 
 
 def test_sigterm_leaves_one_whole_file(tmp_path, workload):

@@ -2,14 +2,17 @@
 
 import os
 import resource
+import select
+import signal
 import sqlite3
 import subprocess
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from tests.support import COMMAND, MIB, cli, free_port, http, serving
-from tuner import Client, Request, UnavailableError
+from tests.support import COMMAND, MIB, children, cli, free_port, http, serving
+from tuner import Client, NotFoundError, Request, UnavailableError
 
 REQUESTS = [Request("allreduce", MIB)] * 100
 
@@ -35,6 +38,23 @@ def test_a_full_disk(tmp_path, workload):
         answers.append(client.decide_batch(workload, REQUESTS, key=str(len(answers))))
     with serving(tmp_path / "db") as (_, url), Client(url) as client:
         assert [client.decide_batch(workload, REQUESTS, key=str(i)) for i in range(len(answers))] == answers
+
+
+def test_the_reading_process_is_replaced_if_it_dies_and_ends_with_the_service(tmp_path, workload):
+    def reader():
+        (pid,) = (pid for pid in children(process) if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes())
+        return os.pidfd_open(pid)
+
+    with serving(tmp_path / "db") as (process, url), Client(url, timeout=60) as client:
+        client.decide(workload, "allreduce", MIB)
+        with pytest.raises(NotFoundError):
+            client.inspect("nobody")
+        signal.pidfd_send_signal(first := reader(), signal.SIGKILL)
+        assert client.inspect(workload)["decisions"] == 1
+        second = reader()
+    for descriptor in (first, second):
+        assert select.select([descriptor], [], [], 60)[0]
+        os.close(descriptor)
 
 
 def test_a_locked_database(db, url, client, workload):

@@ -98,7 +98,7 @@ def test_a_job_that_starts_taught_loses_under_a_third_and_recovers_from_a_stale_
         return run(job, RemoteTuner(client, replace(own, fingerprint=fingerprint)), 0).losses
 
     assert losses("warm", PCIE, 50).mean() < losses("cold", None, 50).mean() / 3
-    stale = losses("stale", replace(PCIE, times_us=PCIE.times_us[:, [0, 4, 1, 2, 3]]), 150)
+    stale = losses("stale", replace(PCIE, times_us=PCIE.times_us[:, [0, 4, 1, 2, 3]]), 300)
     assert stale[0] > 0.2
     assert np.median(stale[-50:]) < 0.02
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from service.core import session, writer
+from service.core import live
 from service.server import Server
 from service.storage.database import Database
 from tests.postgres import running
@@ -16,9 +16,9 @@ from tuner import Client, Request, Reward, UnavailableError, Workload, policies
 REQUESTS = [Request("allreduce", 2**power) for power in range(16, 22)]
 
 
-@pytest.mark.parametrize("cached", [0, 10])
+@pytest.mark.parametrize("cached", [0, 10**6])
 def test_two_replicas_act_as_one(postgres, workload, monkeypatch, cached):
-    monkeypatch.setattr(writer, "CACHED_WORKLOADS", cached)
+    monkeypatch.setattr(live, "CACHE_BYTES", cached)
     db = postgres.new_database()
     with Server(db).in_background() as a, Server(db).in_background() as b, Client(a) as one, Client(b) as two:
         one.set_policy(workload, "sweep")
@@ -96,6 +96,6 @@ def test_replicas_and_the_database_crash_under_load_and_lose_nothing():
                     == len(given)
                     == detail["decisions"]
                 )
-                unbroken = policies.create(policies.DefaultSettings())
-                session.replay(store, workload.id, unbroken, after=0)
-                assert policies.dump(session.load(store, store.workload(workload.id)).policy) == policies.dump(unbroken)
+                unbroken = live.Live(store.workload(workload.id), policies.create(policies.DefaultSettings()))
+                live.replay(store, unbroken, after=0)
+                assert policies.dump(live.load(store, unbroken.record).policy) == policies.dump(unbroken.policy)
