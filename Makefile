@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install torch lock
+.PHONY: demo test bench lint install torch lock
 
 demo: install
 	$(BIN)/nccl-tuner demo
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+bench: torch
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[bench]'
+	$(BIN)/python -m benchmarks $(ONLY)
 
 lint: install
 	$(BIN)/ruff check .

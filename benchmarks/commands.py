@@ -31,11 +31,11 @@ def main():
             (f"status job --url {url}", 5),
             (f"export job --url {url}", 5),
             (f"control freeze job --url {url}", 5),
-            (f"log job --output {folder}/log --url {url}", 1),
-            (f"evaluate {folder}/log", 3),
+            (f"log job --url {url}", 3),
+            (f"evaluate --workload job --policy default --url {url}", 3),
             ("replay --pattern fsdp", 3),
         ):
-            name = arguments.replace(f" {url}", " URL").replace(f"{folder}/", "")
+            name = arguments.replace(f" {url}", " URL")
             timed(f"nccl-tuner {name}", [COMMAND, *arguments.split()], runs)
 
 

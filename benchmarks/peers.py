@@ -103,7 +103,7 @@ class VowpalWabbit(_Peer):
         from vowpalwabbit import Workspace
 
         super().__init__()
-        self.model = Workspace(f"--cb_explore_adf -q sa --quiet {options}")
+        self.model = Workspace(f"--cb_explore_adf -q sa --quiet --random_seed {seed} {options}")
         self.rng = np.random.default_rng(seed)
 
     def draw(self, index, mask):

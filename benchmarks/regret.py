@@ -5,11 +5,13 @@ The default policy's constants were not chosen on these clusters.
 
 import argparse
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.peers import Mabwiser, VowpalWabbit
 from simulators.family import random_cluster
 from simulators.job import run
 from simulators.report.blocks import Chart
@@ -32,13 +34,19 @@ CONTENDERS = {
     "textbook, log, α = 2": {"name": "textbook", "reward": "log_bandwidth", "step_size": 2},
     "always default": {"name": "always_default"},
 }
+# Each has the best of the settings that were tried on the first six clusters.
+PEERS = {"MABWiser": partial(Mabwiser, 0.03), "Vowpal Wabbit": partial(VowpalWabbit, "--rnd 3 --epsilon 0.005")}
+PLOTTED = ("default policy", "UCB1 0.03", "Thompson 0.02", "sweep, then fix", "always default", *PEERS)
 
 
 def play(case):
     """The loss in each round, and whether the interval covered the true gain."""
     contender, name, seed, rounds = case
-    policy, cluster = policies.create(policies.SETTINGS.validate_python(CONTENDERS[contender])), random_cluster(seed)
-    played = run(scenario(name, cluster, seed, rounds), LocalTuner(policy, seed), seed)
+    job = scenario(name, cluster := random_cluster(seed), seed, rounds)
+    if contender in PEERS:
+        return run(job, PEERS[contender](seed), seed).losses, False
+    policy = policies.create(policies.SETTINGS.validate_python(CONTENDERS[contender]))
+    played = run(job, LocalTuner(policy, seed), seed)
     table = {locate(size)[0]: action for size, action in zip(played.final.sizes, played.learned, strict=True)}
     believed = gain(Appraisal(policy.evidence[cluster.collective]).share(table))
     truth = played.final.times_us[:, 0].sum() / played.learned_times().sum() - 1
@@ -52,7 +60,7 @@ def score(losses, axis):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--clusters", type=int, default=100)
+    parser.add_argument("--clusters", type=int, default=60)
     parser.add_argument("--rounds", type=int, default=300)
     parser.add_argument("--plot", metavar="FILE.svg")
     options = parser.parse_args()
@@ -61,15 +69,16 @@ def main():
     print("|---" * (len(SCENARIOS) + 4) + "|")
     curves = {}
     with ProcessPoolExecutor() as pool:
-        for contender in CONTENDERS:
+        for contender in CONTENDERS | PEERS:
             cases = product([contender], SCENARIOS, range(options.clusters), [options.rounds])
             losses, covered = map(np.array, zip(*pool.map(play, cases, chunksize=10), strict=True))
             curves[contender] = score(losses.cumsum(axis=1) / np.arange(1, options.rounds + 1), axis=0)
             by_scenario = score(losses.mean(axis=1).reshape(len(SCENARIOS), -1), axis=1)
             cells = [f"{value:.2f}" for value in (*by_scenario, curves[contender][-1], 100 * losses.mean())]
-            print(f"| {contender} |", " | ".join(cells), f"| {covered.mean():.0%} |", flush=True)
+            held = "" if contender in PEERS else f"{covered.mean():.0%}"
+            print(f"| {contender} |", " | ".join(cells), f"| {held} |", flush=True)
     if options.plot:
-        lines = {name: dict(enumerate(curve.tolist(), 1)) for name, curve in curves.items()}
+        lines = {name: dict(enumerate(curve.tolist(), 1)) for name, curve in curves.items() if name in PLOTTED}
         chart = Chart(
             "Time lost while learning (simulated)", "round", "% over the best action, so far", lines, "default policy"
         )
