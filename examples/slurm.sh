@@ -17,9 +17,7 @@ service=$!
 save() {
     kill "$service" || true
     wait "$service" || true
-    # VACUUM INTO also takes in the write-ahead log of a service that was killed.
-    python -c 'import sqlite3, sys; sqlite3.connect(sys.argv[1]).execute("VACUUM INTO ?", [sys.argv[2]])' \
-        "$scratch/db" "$kept.$SLURM_JOB_ID"
+    nccl-tuner backup "$kept.$SLURM_JOB_ID" --db "$scratch/db"
     mv "$kept.$SLURM_JOB_ID" "$kept"
     rm -r "$scratch"
 }

@@ -13,7 +13,7 @@ from fastapi.responses import HTMLResponse
 from service import views
 from service.api import queries
 from service.api.bodies import Name, Text
-from service.api.replies import LoggedDecision, Summary
+from service.api.replies import Summary
 from service.controls import Controls
 from service.core.inspection import overall_gain
 from service.core.live import DamagedError, existing, load
@@ -68,6 +68,7 @@ def _overview(store: Store, url: str, name: str, page: int) -> str:
 def _workload(store: Store, workload_id: str) -> str:
     detail = queries.detail(store, workload_id).model_dump(mode="json")
     events = queries.events(store, workload_id, 20).model_dump(mode="json")["events"]
+    latest = queries.decisions(store, workload_id, None, None, 20).model_dump(mode="json")["decisions"]
     blocks = [
         Link("All workloads", "../"),
         *views.controls(store.fleet().model_dump(), "The fleet"),
@@ -77,7 +78,7 @@ def _workload(store: Store, workload_id: str) -> str:
         Heading("Detected changes and other events"),
         views.events(events) if events else "None.",
         Heading("Recent decisions"),
-        _decisions(store.latest(workload_id, 20)),
+        _decisions(latest),
     ]
     return _page(detail["name"], blocks)
 
@@ -165,7 +166,7 @@ def _learning(detail: Json, windows: Sequence[Sequence[Entry]]) -> Iterator[Bloc
         yield Chart("Learning over time", unit, "speed ÷ the default's latest", lines)
 
 
-def _decisions(entries: Sequence[Entry]) -> Table:
+def _decisions(latest: Sequence[Json]) -> Table:
     rows = [
         [
             views.clock(d["time"]),
@@ -175,6 +176,6 @@ def _decisions(entries: Sequence[Entry]) -> Table:
             f"{d['probability']:.3f}",
             f"{d['time_us']:.1f}" if d["time_us"] else d["outcome"] or "",
         ]
-        for d in (LoggedDecision.of(entry).model_dump(mode="json") for entry in entries)
+        for d in latest
     ]
     return Table(["time (UTC)", "collective", ">size", "action", ">probability", ">µs"], rows)

@@ -41,7 +41,9 @@ def decisions(store: Store, workload_id: str, key: str | None, after: str | None
         entries = store.entries_of(answers[0])
     else:
         raise NotFoundError(f"key: {key!r} has not been answered for this workload")
-    return Log(decisions=[LoggedDecision.of(entry) for entry in entries])
+    calls = [entry.decision.id.stamp - entry.decision.position for entry in entries]
+    keys = store.keys(workload_id, min(calls), max(calls)) if calls else {}
+    return Log(decisions=[LoggedDecision.of(entry, keys.get(call)) for entry, call in zip(entries, calls, strict=True)])
 
 
 def tables(store: Store, names_or_ids: Sequence[str]) -> Export:

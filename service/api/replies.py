@@ -106,6 +106,8 @@ class Export(Reply):
 
 class LoggedDecision(Decision):
     time: datetime
+    key: str | None
+    """That of the call which asked for it."""
     collective: Collective
     size_bytes: int
     allowed: list[Action]
@@ -114,13 +116,14 @@ class LoggedDecision(Decision):
     outcome: Outcome | None
 
     @classmethod
-    def of(cls, entry: Entry) -> Self:
+    def of(cls, entry: Entry, key: str | None) -> Self:
         (id_, _, (context, action, probability)), reward = entry
         return cls(
             id=str(id_),
             action=action,
             probability=probability,
             time=_time(id_.stamp),
+            key=key,
             collective=context.collective,
             size_bytes=context.size_bytes,
             allowed=list(context.mask),

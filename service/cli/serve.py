@@ -57,6 +57,7 @@ def copy(
     from service.storage.location import locate
     from service.storage.transfer import transfer
 
+    os.nice(10)  # A service on this machine has jobs waiting for it.
     with progress("Copying", None) as advance:
         transfer(db, to, advance)
     print(f"Copied {locate(db)} to {locate(to)}.")

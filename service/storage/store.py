@@ -122,6 +122,11 @@ class Store:
         """Those of these (workload id, key) pairs that have been answered."""
         return [Answer(*row) for row in _ANSWERS.run(self.connection, list(keys))]
 
+    def keys(self, workload_id: str, first: Stamp, last: Stamp) -> dict[Stamp, str]:
+        """By the stamp of their first decision, which lies in this range."""
+        within = answers.c.workload_id == workload_id, answers.c.first.between(first, last)
+        return dict(self.connection.execute(select(answers.c.first, answers.c.key).where(*within)).all())
+
     def entries(self, workload_id: str, stamps: Sequence[Stamp]) -> Iterator[Entry]:
         for start in range(0, len(stamps), _MOST_VALUES):
             yield from self._entries(_ENTRIES_AT, workload_id, stamps=stamps[start : start + _MOST_VALUES])

@@ -70,6 +70,15 @@ def plain(job, **options):
         world("allreduce", MIB, FAST_TREE)
 
 
+def test_the_log_names_the_step_from_which_each_decision_ran(play, client, workload):
+    ran = [pair for *_, pair in play(plain)[0].ran[1, 0]]
+    [detail] = details(client, workload)
+    logged = {int(e["key"].rpartition("/step-")[2]): e["action"] for e in client.history(detail["id"]) if e["time_us"]}
+    assert len(set(logged.values())) > 1
+    for step, action in logged.items():
+        assert set(ran[step : step + 8]) == {"ring/simple" if action == "default" else action}
+
+
 def shadow(job):
     plain(job, shadow=True)
 

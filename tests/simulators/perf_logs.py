@@ -13,7 +13,9 @@ def block(size, time_us, wrong="0", factor=1.5, unit=1):
     return f"  {time_us / unit:7g}  {algbw:6.2f}  {factor * algbw:6.2f}  {wrong:>6}"
 
 
-def log(columns=COLUMNS, lead="float     sum      -1", program="all_reduce_perf", between="", end="", **how):
+def log(
+    columns=COLUMNS, lead="float     sum      -1", program="all_reduce_perf", between="", end="", times=TIMES, **how
+):
     """Four ranks on two nodes. `between` comes after each piece of a row, and `end` after the row."""
     lines = [f"# Collective test starting: {program}"] * bool(program)
     lines += ["# nThread 1 nGpus 1 minBytes 1024 maxBytes 1073741824 iters: 20 agg iters: 1 validation: 1", "#"]
@@ -21,10 +23,10 @@ def log(columns=COLUMNS, lead="float     sum      -1", program="all_reduce_perf"
         f"#  Rank {r:2} Group  0 Pid {40 + r:6} on {HOST[: 8 - r // 2]} device  0 [0x1b] Some GPU" for r in range(4)
     ]
     lines += ["#", f"#   {columns}", "#   (B)  (elements)  (us)  (GB/s)"]
-    for size, times in TIMES.items():
-        pieces = [f"{size:12}  {size // 4:12}     {lead}", *(block(size, time_us, **how) for time_us in times)]
+    for size, pair in times.items():
+        pieces = [f"{size:12}  {size // 4:12}     {lead}", *(block(size, time_us, **how) for time_us in pair)]
         lines.append("".join(piece + between for piece in pieces) + end)
-    average = fmean(how.get("factor", 1.5) * size / t / 1e3 for size, times in TIMES.items() for t in times)
+    average = fmean(how.get("factor", 1.5) * size / t / 1e3 for size, pair in times.items() for t in pair)
     return "\n".join([*lines, "# Out of bounds values : 0 OK", f"# Avg bus bandwidth    : {average:g} ", "#", ""])
 
 

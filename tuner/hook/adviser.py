@@ -1,7 +1,9 @@
 """The only thread that talks to the service. Nothing waits for it."""
 
 import logging
+import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import islice
@@ -24,20 +26,27 @@ class Advice(NamedTuple):
     decision: Decision
 
 
+class Questions(NamedTuple):
+    step: int
+    """The first that the answers will govern. It goes into the key, so that the service's log shows what ran when."""
+    requests: Mapping[Workload, list[Request]]
+
+
 class Adviser:
     """Rewards are kept until the service takes them. Questions are not: the next epoch brings newer ones."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
         self._news = threading.Condition()
-        self._questions: Mapping[Workload, list[Request]] | None = None
+        self._launch = f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(8).hex()}"
+        self._questions: Questions | None = None
         self._unsent: deque[Reward] = deque()
         self._advice: list[Advice] = []
         self._closing = self._failing = False
         self._thread = threading.Thread(target=self._run, name="nccl-tuner-adviser", daemon=True)
         self._thread.start()
 
-    def submit(self, rewards: Iterable[Reward], questions: Mapping[Workload, list[Request]]) -> None:
+    def submit(self, rewards: Iterable[Reward], questions: Questions) -> None:
         with self._news:
             self._unsent.extend(islice(rewards, max(MOST_UNSENT - len(self._unsent), 0)))
             self._questions = questions
@@ -53,15 +62,16 @@ class Adviser:
         """Give the last rewards a moment to be sent."""
         with self._news:
             self._closing = True
-            self.submit(rewards, {})
+            self.submit(rewards, Questions(0, {}))
         self._thread.join(FAREWELL_SECONDS)
 
     def _run(self) -> None:
         closing = False
         while not closing:
             with self._news:
-                self._news.wait_for(lambda: self._questions is not None)
-                questions, self._questions, closing = self._questions or {}, None, self._closing
+                while (questions := self._questions) is None:
+                    self._news.wait()
+                self._questions, closing = None, self._closing
             try:
                 self._send_rewards()
                 self._ask(questions)
@@ -83,9 +93,9 @@ class Adviser:
                 for _ in batch:
                     self._unsent.popleft()
 
-    def _ask(self, questions: Mapping[Workload, list[Request]]) -> None:
-        for workload, requests in questions.items():
-            decisions = self._client.decide_batch(workload, requests)
+    def _ask(self, questions: Questions) -> None:
+        for workload, requests in questions.requests.items():
+            decisions = self._client.decide_batch(workload, requests, key=f"{self._launch}/step-{questions.step}")
             with self._news:
                 self._advice += [Advice(workload, *pair) for pair in zip(requests, decisions, strict=True)]
             if self._failing:

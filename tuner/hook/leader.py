@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tuner.client import Request, Reward
 from tuner.context import locate
-from tuner.hook.adviser import Advice, Adviser
+from tuner.hook.adviser import Advice, Adviser, Questions
 from tuner.hook.epoch import GRACE_STEPS, SHORTEST_EPOCH, Lease, Plan, Report, Timetable
 from tuner.hook.guard import Guard
 from tuner.hook.survey import Family, Shape, Surveyor, typical_time
@@ -79,11 +79,13 @@ class Leader:
             tables = {workload: self._table(workload, family) for workload, family in families.items()}
             self._newcomer = self._next_newcomer(families) if spare else None
             questions = {w: requests for w, family in families.items() if (requests := self._requests(w, family))}
-        self._adviser.submit(rewards, questions)
 
         seconds = max(EPOCH_SECONDS, (time.thread_time() - started) / PLANNING_SHARE)
         steps = self._options.epoch_steps or min(max(round(seconds / step_seconds), SHORTEST_EPOCH), LONGEST_EPOCH)
-        self._plan = Plan(self._plan.epoch + 1, steps, dict(self._leases(families, tables, steps)), bool(objection))
+        lead = Timetable.of(self._plan.steps).meeting + GRACE_STEPS  # The steps until this plan is in force.
+        self._adviser.submit(rewards, Questions(reports[0].step + lead + steps, questions))
+        leases = dict(self._leases(families, tables, lead, steps))
+        self._plan = Plan(self._plan.epoch + 1, steps, leases, bool(objection))
         return self._plan
 
     def close(self) -> None:
@@ -172,14 +174,17 @@ class Leader:
         ]
 
     def _leases(
-        self, families: Mapping[Workload, Family], tables: Mapping[Workload, Mapping[Cell, Action]], steps: int
+        self,
+        families: Mapping[Workload, Family],
+        tables: Mapping[Workload, Mapping[Cell, Action]],
+        lead: int,
+        steps: int,
     ) -> Iterator[tuple[int, Lease]]:
         """A lease starts a little after the step that installs it, in case some rank has run a few calls ahead."""
         for id_, calls in self._surveyor.strays.items():
             # If its ranks number their calls differently, even a lapse would split them. So it keeps what it has.
             if (lease := self._plan.leases.get(id_)) and calls < lease.calls.stop - len(lease.calls) / 2:
                 yield id_, lease._replace(calls=range(lease.calls.start, 2**63))
-        lead = Timetable.of(self._plan.steps).meeting + GRACE_STEPS
         for workload, family in families.items():
             for id_, (calls, per_step) in family.paces.items():
                 start = calls + math.ceil(lead * per_step)

@@ -56,12 +56,13 @@ def test_awkward_text_stays_text(client, workload):
 
 def test_decisions_are_looked_up_by_key_or_newest_first(url, client, workload):
     a, b = client.decide_batch(workload, [Request("allreduce", 8, []), Request("reduce", 16, [])], key="job/1")
-    c = client.decide(workload, "allreduce", 32)
+    c = client.decide(workload, "allreduce", 32, key="job/0")
     client.reward(b.id, outcome="not_applied")
     found = [(d["id"], d["size_bytes"], d["allowed"], d["outcome"]) for d in client.lookup(workload, "job/1")]
     assert found == [(a.id, 8, ["default"], None), (b.id, 16, ["default"], "not_applied")]
     latest = http("GET", f"{url}/v1/workloads/{workload.id}/decisions?limit=2").json()["decisions"]
     assert [d["id"] for d in latest] == [c.id, b.id]
+    assert [d["key"] for d in latest] == ["job/0", "job/1"]
     with pytest.raises(NotFoundError, match="job/2"):
         client.lookup(workload, "job/2")
 
