@@ -38,7 +38,8 @@ def read_trace(path: Path) -> tuple[Trace, Counter[str]]:
         trace = Trace.of(calls)
         if not trace.kinds:
             raise InvalidInputError(
-                "found no collective that NCCL tunes: record with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,COLL"
+                "found no collective that NCCL tunes: expected a log made with NCCL_DEBUG=INFO "
+                "NCCL_DEBUG_SUBSYS=INIT,COLL, or one JSON object on every line, from NCCL Inspector or the service"
             )
     return trace, left_out
 

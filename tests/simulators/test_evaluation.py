@@ -93,5 +93,17 @@ def test_a_table_is_judged_as_the_plugin_would_run_it(saved, load):
         assert comm.choose("allreduce", size, costs_of(["ring/simple", *mask[1:]]))[0] == action.replace(
             "default", "ring/simple"
         )
-    with pytest.raises(InvalidInputError, match="line 2: expected"):
-        read_fixed_table(saved("#\nallreduce;0;5"))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("#\nallreduce;0;5", "line 2: expected at least 8 fields with commas"),
+        ("allreduce,0,1E+06,ring,ll,0,1,4", "line 1: max_bytes must be a whole number"),
+        ("", "empty"),
+    ],
+)
+def test_a_table_that_the_plugin_refuses_is_refused_with_the_cause(saved, load, text, cause):
+    assert load(text).create() is None
+    with pytest.raises(InvalidInputError, match=cause):
+        read_fixed_table(saved(text))
