@@ -16,13 +16,13 @@ from statistics import median
 import uvloop
 
 from benchmarks.load import TOKEN, Job, at_once, drive, megabytes, service, teach
+from service.records import DAY
 from service.storage.schema import metadata
 from tests.simulators.perf_logs import log
 from tests.support import COMMAND, http
 from tuner import Client
 
 WORKLOADS, DECISIONS_EACH, TURNS = 10_000, 500, 5
-DAY_MICROS = 86_400 * 10**6
 
 
 async def fill(db, jobs):
@@ -49,7 +49,7 @@ def age(db, jobs):
     """Move these workloads' logs a year back, so that the next start prunes them."""
     with closing(sqlite3.connect(db)) as connection, connection:
         for table, columns in (("decisions", ["stamp"]), ("rewards", ["stamp", "decision"]), ("answers", ["first"])):
-            moved = ", ".join(f"{column} = {column} - {365 * DAY_MICROS}" for column in columns)
+            moved = ", ".join(f"{column} = {column} - {365 * DAY}" for column in columns)
             connection.executemany(f"UPDATE {table} SET {moved} WHERE workload_id = ?", [[j.workload.id] for j in jobs])
 
 

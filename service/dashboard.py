@@ -1,6 +1,5 @@
 """Pages for people. They run no script, load nothing from elsewhere and change nothing."""
 
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,10 +19,10 @@ from service.core.live import DamagedError, existing, load
 from service.core.reader import Reader
 from service.records import Entry, Stamp, WorkloadRecord
 from service.storage.store import Store
-from simulators.report.blocks import Block, Chart, Heading, Link, Table, interval, size
+from simulators.report.blocks import Block, Chart, Heading, Link, Table, size
 from tuner.client import Json
 from tuner.context import locate
-from tuner.evidence.bucket import slope_from_time
+from tuner.evidence.bucket import moved
 
 PAGE = 25
 WINDOWS, WINDOW = 48, 64  # The learning curve is drawn from this many runs of this many decisions.
@@ -107,7 +106,7 @@ def _listing(store: Store, records: Sequence[WorkloadRecord], fleet: Controls) -
     for record in records:
         w = Summary.of(record).model_dump(mode="json")
         try:
-            gain = interval(vars(found)) if (found := overall_gain(load(store, record), fleet)) else ""
+            gain = views.gain(vars(found)) if (found := overall_gain(load(store, record), fleet)) else ""
         except DamagedError:
             gain = "damaged"
         link = Link(w["name"], f"workloads/{w['id']}")
@@ -151,9 +150,7 @@ def _learning(detail: Json, windows: Sequence[Sequence[Entry]]) -> Iterator[Bloc
         ratios = []
         for (_, _, ((collective, size_bytes, _), _, _)), reward in window:
             if reward and reward.time_us and (default := defaults.get((collective, locate(size_bytes)[0]))):
-                ratios.append(
-                    default[1] * (size_bytes / default[0]) ** slope_from_time(math.log(default[1])) / reward.time_us
-                )
+                ratios.append(moved(default[1], size_bytes / default[0]) / reward.time_us)
         if ratios:
             speeds[window[0].decision.id.stamp] = statistics.geometric_mean(ratios)
     if len(speeds) > 1:
@@ -163,7 +160,12 @@ def _learning(detail: Json, windows: Sequence[Sequence[Entry]]) -> Iterator[Bloc
         )
         line = {(stamp - start) / (micros or 1e3): speed for stamp, speed in speeds.items()}
         lines = {"as run": line, "default": dict.fromkeys((0, max(line)), 1.0)}
-        yield Chart("Learning over time", unit, "speed ÷ the default's latest", lines)
+        yield Chart(
+            "Learning over time, with all sizes counting equally",
+            f"{unit} since its start",
+            "speed ÷ the default's latest",
+            lines,
+        )
 
 
 def _decisions(latest: Sequence[Json]) -> Table:

@@ -16,6 +16,7 @@ Stamp = int
 A stamp orders the log, dates an entry, versions a workload and names a decision. Because it follows the clock,
 ids stay unique even if the database is replaced by an older copy or an empty one.
 """
+DAY: Stamp = 86_400 * 10**6
 
 
 class DecisionId(NamedTuple):

@@ -11,10 +11,10 @@ import uvicorn
 
 from service import dashboard
 from service.api.app import create_app
-from service.api.gate import Tokens
 from service.core.reader import ProcessReader, Reader
 from service.limits import KEEP_DAYS, MAX_WORKLOADS
 from service.storage.database import Database
+from tuner.access import Tokens
 from tuner.errors import InvalidInputError, UnavailableError
 
 NO_TOKENS = Tokens()

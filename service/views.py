@@ -1,5 +1,6 @@
 """The API's replies in words and tables, for both `nccl-tuner status` and the dashboard."""
 
+import math
 from collections.abc import Iterator
 
 from simulators.report.blocks import Block, Table, interval, percent, size
@@ -30,10 +31,21 @@ def controls(found: Json, whose: str = "This workload") -> Iterator[str]:
 
 def headline(w: Json) -> Iterator[Block]:
     yield f"{w['id']}: nodes={w['nodes']} ranks={w['ranks']} {fingerprint(w)}".rstrip()
-    yield f"Policy {w['policy']['name']}: {w['decisions']} decisions, {w['rewards']} rewards, {w['changes']} changes."
+    counts = f"Decisions: {w['decisions']}. Rewards: {w['rewards']}. Changes of timing: {w['changes']}."
+    yield f"Policy: {w['policy']['name']}. {counts}"
     if w["gain"]:
-        yield f"Gain over default: {interval(w['gain'])}. Exploring has cost {percent(w['exploring_cost'] or 0)}."
+        yield f"Gain over default, in the total time of all sizes: {gain(w['gain'])}."
+    if w["net_gain"] is not None:
+        net, cost = percent(w["net_gain"], signed=True), percent(w["exploring_cost"])
+        yield f"So far, net of exploring: {net}. Exploring has made the average run {cost} slower than the best."
+    if barred := dict.fromkeys(action for view in w["sizes"] for action in _faster_but_barred(view)):
+        yield f"Measured faster than the leader at some size, but not allowed at present: {', '.join(barred)}."
     yield from controls(w["controls"])
+
+
+def gain(found: Json) -> str:
+    """An interval of no width would claim that nothing could be gained."""
+    return interval(found) if found["low"] != found["high"] else "none, default leads"
 
 
 def sizes(views: list[Json]) -> Table:
@@ -57,6 +69,13 @@ def _rule(rule: Json) -> str:
     where = f" for {rule['collective']}" if rule["collective"] else ""
     near = f" near {size(rule['size_bytes'])}" if rule["size_bytes"] else ""
     return f"{rule['action']}{where}{near}"
+
+
+def _faster_but_barred(view: Json) -> Iterator[str]:
+    times = {action["action"]: action["time_us"] for action in view["actions"] if action["time_us"]}
+    for action in view["actions"]:
+        if action["preference"] is None and times.get(action["action"], math.inf) < times.get(view["leader"], 0):
+            yield action["action"]
 
 
 def _size_row(view: Json) -> list[object]:

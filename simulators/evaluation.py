@@ -1,6 +1,6 @@
 """What another way of choosing would have earned on logged decisions, from those on which it agrees with the log.
 
-Within each bucket, with y the log time less its trend with size, and w = π(a) ÷ the logged probability of a:
+Within each bucket, with y the time, less its trend with size, and w = π(a) ÷ the logged probability of a:
 
     self-normalised:  Σ w·y ÷ Σ w
     doubly robust:    mean of  Σₐ π(a)·q(a) + w·(y − q(a)),  where q is each action's mean y
@@ -22,13 +22,14 @@ from simulators.report.blocks import size
 from tuner import policies
 from tuner.context import Choice, locate
 from tuner.evidence.appraisal import Gain
-from tuner.evidence.bucket import slope_from_time
+from tuner.evidence.bucket import STEEPEST, moved
 from tuner.policies import Policy, PolicySettings
 from tuner.vocabulary import ACTIONS, Action
 
 LEAST_SAMPLES = 10.0
 MOST_UNSEEN = 0.02  # Of the target's choices, the share that may be of actions that the log never ran.
 MOST_LEFT_OUT = 0.01  # Of the logged time.
+UNSEEN_STALLS = 3 * 5.0**2  # A log with no stall cannot rule out three. These are their squares, at six usual times.
 
 
 class Logged(NamedTuple):
@@ -43,9 +44,9 @@ def as_measurements(log: Iterable[Logged]) -> list[Measurement]:
     measurements = []
     for _, shape, (context, action, _), time_us in log:
         if time_us:
-            bucket, x = locate(context.size_bytes)
-            moved = time_us * math.exp(-x * slope_from_time(math.log(time_us)))
-            measurements.append(Measurement("log", shape, 2**bucket, label(*action.split("/")), "", moved))
+            power = 2 ** locate(context.size_bytes)[0]
+            time_us = moved(time_us, power / context.size_bytes)
+            measurements.append(Measurement("log", shape, power, label(*action.split("/")), "", time_us))
     return measurements
 
 
@@ -100,11 +101,11 @@ class Stratum:
 
 
 class Estimate(NamedTuple):
-    """Savings are in log time. Their variance is `leverage` × that of one sample."""
+    """`ratios` are the target's time ÷ the logged, by each estimator. `leverage` scales one sample's variance."""
 
     time_us: float
     samples: float
-    savings: tuple[float, float]
+    ratios: tuple[float, float]
     variances: tuple[float, float]
     leverage: float
     squares: float
@@ -134,13 +135,14 @@ def evaluate(log: Iterable[Logged], target: Target) -> Evaluation:
     if (covered := sum(e.time_us for e in sound)) < (1 - MOST_LEFT_OUT) * sum(e.time_us for e in estimates.values()):
         return Evaluation(None, None, samples, rewards, reasons)
 
-    # A few samples may hold no stall and look too steady, so the whole log's scatter is a floor.
-    scatter = sum(e.squares for e in estimates.values()) / max(sum(e.freedom for e in estimates.values()), 1)
+    # A few samples may hold no stall and look too steady, so the whole log's scatter, with some more, is a floor.
+    squares = sum(e.squares for e in estimates.values()) + UNSEEN_STALLS
+    scatter = squares / max(sum(e.freedom for e in estimates.values()), 1)
     shares = np.array([estimate.time_us for estimate in sound]) / covered
-    savings = shares @ np.array([estimate.savings for estimate in sound])
+    ratios = (shares @ np.array([estimate.ratios for estimate in sound])).clip(1e-9)
     variances = shares**2 @ np.array([np.maximum(e.variances, scatter * e.leverage) for e in sound])
-    margins = student_95(int(1 / (shares**2 @ [1 / e.samples for e in sound])) - 1) * np.sqrt(variances)
-    first, second = (Gain(*np.expm1([s, s - m, s + m]).tolist()) for s, m in zip(savings, margins, strict=True))
+    margins = student_95(int(1 / (shares**2 @ [1 / e.samples for e in sound])) - 1) * np.sqrt(variances) / ratios
+    first, second = (Gain(*(np.exp([0, -m, m]) / r - 1).tolist()) for r, m in zip(ratios, margins, strict=True))
     return Evaluation(first, second, samples, rewards, reasons)
 
 
@@ -151,21 +153,22 @@ def _estimate(stratum: Stratum) -> Estimate:
     samples = float(w.sum() ** 2 / (w @ w)) if w @ w else 0.0
 
     dx = x - (np.bincount(action, x, len(ACTIONS)) / runs.clip(1))[action]
-    y = y - (x - x.mean()) * np.clip(dx @ y / (dx @ dx), 0, 1.2) if dx @ dx > 1e-9 else y
-    q = np.where(runs, np.bincount(action, y, len(ACTIONS)) / runs.clip(1), y.mean())
-    residual, freedom = y - q[action], n - np.count_nonzero(runs)
+    y = np.exp(y - x * np.clip(dx @ y / (dx @ dx), 0, STEEPEST) if dx @ dx > 1e-9 else y)
+    y /= y.mean()
+    q = np.where(runs, np.bincount(action, y, len(ACTIONS)) / runs.clip(1), 1)
+    residual, freedom = y - q[action], int(n - np.count_nonzero(runs))
+    squares = float(((residual / q[action]) ** 2).sum())
 
     flaw = None
     if wanted[runs == 0].sum() > MOST_UNSEEN:
         flaw = f"the log never ran {ACTIONS[np.where(runs, 0, wanted).argmax()]}"
     elif not 0.5 < w.mean() < 2:
-        flaw = f"the log could seldom have chosen as the target does (its weights average {w.mean():.2g}, not 1)"
+        flaw = f"the log seldom chose as the target does (importance weights average {w.mean():.2g}, not 1)"
     elif samples < LEAST_SAMPLES:
         flaw = f"only {samples:.1f} effective samples"
     if flaw:
-        return Estimate(time_us, samples, (0, 0), (0, 0), 0, float(residual @ residual), int(freedom), flaw)
+        return Estimate(time_us, samples, (0, 0), (0, 0), 0, squares, freedom, flaw)
 
     normalised, robust = w @ y / w.sum(), wanted @ q + w @ residual / n
     variances = ((w * (y - normalised)) ** 2).sum() / w.sum() ** 2, ((w * residual) ** 2).sum() / w.sum() ** 2
-    savings = y.mean() - normalised, y.mean() - robust
-    return Estimate(time_us, samples, savings, variances, 1 / samples, float(residual @ residual), int(freedom), None)
+    return Estimate(time_us, samples, (normalised, robust), variances, normalised**2 / samples, squares, freedom, None)

@@ -81,6 +81,11 @@ class Measurement(NamedTuple):
         """The one action that this is a time for, if there is one."""
         return _action(self.label, self.shape.collective, self.ran) if self.size_bytes else None
 
+    def cells(self) -> tuple[object, ...]:
+        """In the order of `COLUMNS`."""
+        forced = *self.label.columns, self.label.channels
+        return self.dataset, *self.shape, self.size_bytes, *forced, self.run, self.time_us
+
 
 @lru_cache(maxsize=1024)
 def _action(label: Label, collective: Collective, ran: Action | None) -> Action | None:
@@ -126,10 +131,7 @@ def only(
 def write_csv(measurements: Iterable[Measurement], file: TextIO) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(COLUMNS)
-    writer.writerows(
-        (_inert(m.dataset), *m.shape, m.size_bytes, *m.label.columns, m.label.channels, _inert(m.run), m.time_us)
-        for m in measurements
-    )
+    writer.writerows(m._replace(dataset=_inert(m.dataset), run=_inert(m.run)).cells() for m in measurements)
 
 
 def _inert(text: str) -> str:

@@ -90,6 +90,8 @@ class Replay:
                 },
             )
             on_epoch()
+        if not totals.any():
+            raise InvalidInputError("the cluster has no times for any call in these steps: raise --steps")
         return Outcome(*totals / self.epoch_steps)
 
     def _cells_from(self, start: int) -> list[Cell]:

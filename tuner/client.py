@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from urllib.parse import quote, urlencode
 
 import urllib3
 
+from tuner.access import JOB_ROUTES, Tokens
 from tuner.errors import (
     BadReplyError,
     DeniedError,
@@ -31,7 +31,6 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 Json = dict[str, Any]
 T = TypeVar("T")
 
-_FOR_JOBS = ("/v1/decisions", "/v1/rewards", "/v1/export")
 _REFUSALS: dict[int, type[TunerError]] = {
     401: DeniedError,
     403: DeniedError,
@@ -104,8 +103,9 @@ class Client:
             respect_retry_after_header=False,
         )
         self._pool = urllib3.PoolManager(maxsize=16, timeout=timeout, retries=retry)
-        job, admin = (os.environ.get(name, "").strip() for name in ("TUNER_TOKEN", "TUNER_ADMIN_TOKEN"))
-        self._job_headers, self._admin_headers = _headers(token or job or admin), _headers(token or admin or job)
+        tokens = Tokens(token) if token else Tokens.from_environment()
+        self._job_headers = _headers(tokens.job or tokens.admin)
+        self._admin_headers = _headers(tokens.admin or tokens.job)
 
     def __enter__(self) -> Self:
         return self
@@ -263,7 +263,7 @@ class Client:
 
     def _call(self, method: str, path: str, body: Json | None = None, *, read: Callable[[Json], T]) -> T:
         content = None if body is None else json.dumps(body, default=_plain, separators=(",", ":")).encode()
-        headers = self._job_headers if path.startswith(_FOR_JOBS) else self._admin_headers
+        headers = self._job_headers if path.startswith(JOB_ROUTES) else self._admin_headers
         try:
             response = self._pool.urlopen(method, self.url + path, body=content, headers=headers, redirect=False)
         except urllib3.exceptions.LocationValueError as error:
@@ -287,9 +287,7 @@ class Client:
             return stranger(f"{self.url} answered {response.status}: {response.data[:80]!r}")
 
 
-def _headers(token: str) -> dict[str, str]:
-    if not re.fullmatch("[!-~]*", token):
-        raise InvalidInputError("a token must be printable ASCII, with no spaces")
+def _headers(token: str | None) -> dict[str, str]:
     return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
 
 

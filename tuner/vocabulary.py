@@ -11,6 +11,7 @@ from typing import Self
 from tuner.errors import InvalidInputError
 
 MAX_SIZE_BYTES = 2**40
+MAX_RANKS = 2**24
 MAX_BATCH = 1024
 
 

@@ -13,13 +13,14 @@ from starlette.types import ASGIApp
 
 from service import dashboard
 from service.api import controls, errors, jobs, workloads
-from service.api.gate import Gate, Tokens
+from service.api.gate import Gate
 from service.api.intake import Shortcut
 from service.api.metrics import Metrics
 from service.core.reader import Reader
 from service.core.retention import keep_pruning
 from service.core.writer import Writer
 from service.storage.database import Database
+from tuner.access import Tokens
 
 DESCRIPTION = """
 Learns which of NCCL's algorithms and protocols is fastest for each collective and message size.
@@ -40,7 +41,7 @@ def create_app(database: Database, reader: Reader, tokens: Tokens, keep_days: fl
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with writer.running():
-            pruning = asyncio.create_task(keep_pruning(writer, keep_days))
+            pruning = asyncio.create_task(keep_pruning(writer, reader, keep_days))
             yield
             pruning.cancel()
         reader.close()

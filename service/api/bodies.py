@@ -13,7 +13,18 @@ from service.core.tuning import Question, Report
 from service.records import DecisionId, Imported
 from tuner.context import Context
 from tuner.policies import PolicySettings
-from tuner.vocabulary import MAX_BATCH, MAX_SIZE_BYTES, Action, Collective, Control, Mask, Outcome, mask_from, mask_of
+from tuner.vocabulary import (
+    MAX_BATCH,
+    MAX_RANKS,
+    MAX_SIZE_BYTES,
+    Action,
+    Collective,
+    Control,
+    Mask,
+    Outcome,
+    mask_from,
+    mask_of,
+)
 from tuner.workload import Workload
 
 _PRINTABLE = r"^[^\x00-\x1f\x7f-\x9f]*$"
@@ -33,7 +44,7 @@ def _not_tiny(value: float) -> float:
 
 Name = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=_PRINTABLE)]
 Text = Annotated[str, StringConstraints(max_length=1024, pattern=_PRINTABLE)]
-Count = Annotated[int, Field(strict=True, ge=1, le=2**24)]
+Count = Annotated[int, Field(strict=True, ge=1, le=MAX_RANKS)]
 Limit = Annotated[int, Field(ge=1, le=MAX_BATCH)]
 Size = Annotated[int, Field(strict=True, ge=1, le=MAX_SIZE_BYTES)]
 Measurement = Annotated[float, Field(strict=True, gt=0, le=1e15, allow_inf_nan=False), AfterValidator(_not_tiny)]

@@ -1,43 +1,32 @@
 """What every request passes first: who may call, and whether there is room. It is plain ASGI, for speed."""
 
+import asyncio
 import base64
 import binascii
 import hashlib
 import hmac
 import re
 import time
-from dataclasses import dataclass, field
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from service.api.errors import refusal
-from service.api.intake import MAX_BODY_BYTES
+from service.api.intake import MAX_BODY_BYTES, check_length
 from service.api.metrics import Metrics
-from tuner.errors import InvalidInputError
+from tuner.access import JOB_ROUTES, Tokens
 
 # Calls under way are charged their body and a fixed sum, so memory is bounded whether they are many or large.
 BUDGET_BYTES = 24 * 2**20
 CALL_BYTES = 12 * 2**10
 
 _OPEN = frozenset(("/healthz", "/docs", "/openapi.json"))
-_FOR_JOBS = frozenset(("/v1/decisions", "/v1/rewards", "/v1/export", "/metrics"))
+_FOR_JOBS = frozenset((*JOB_ROUTES, "/metrics"))
+_URGENT = frozenset(("/metrics", "/v1/controls"))  # These have some more room, to see an overload and act on it.
+_SOON = {"Retry-After": "1"}
 _LOOPBACK = re.compile(rb"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 
 Headers = dict[bytes, bytes]
-
-
-@dataclass(frozen=True)
-class Tokens:
-    job: str | None = field(default=None, repr=False)
-    admin: str | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        if any(token and not re.fullmatch(r"[!-~]+", token) for token in (self.job, self.admin)):
-            raise InvalidInputError("TUNER_TOKEN and TUNER_ADMIN_TOKEN must be printable ASCII, with no spaces")
-
-    def __bool__(self) -> bool:
-        return bool(self.job or self.admin)
 
 
 class Gate:
@@ -50,26 +39,36 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status, charge, path = time.perf_counter(), 500, 0, scope["path"]
+        started, status, charge, path = time.perf_counter(), 0, 0, scope["path"]
 
         async def watched(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
-        app = self._app
+        async def charged() -> Message:
+            nonlocal charge
+            message = await receive()
+            charge += self._charge(path, len(message.get("body", b"")))
+            return message
+
+        app, chunked = self._app, False
         try:
             if path not in _OPEN:
                 headers = dict(scope["headers"])
                 self._authorise(path, headers) if self._guarded else _refuse_other_sites(scope["method"], headers)
-                charge = self._admit(headers)
+                check_length(length := int(headers.get(b"content-length", 0)))
+                charge, chunked = self._charge(path, CALL_BYTES + length), b"transfer-encoding" in headers
         except HTTPException as error:
             app = refusal(error)
         try:
-            await app(scope, receive, watched)
+            await app(scope, charged if chunked else receive, watched)
+        except asyncio.CancelledError:  # uvicorn has waited long enough to shut down, and would send a 500.
+            if not status:
+                await refusal(HTTPException(503, "the service is shutting down", _SOON))(scope, receive, watched)
         finally:
             self._charged -= charge
-            self._metrics.count_request(path, status, time.perf_counter() - started)
+            self._metrics.count_request(path, status or 500, time.perf_counter() - started)
 
     def _authorise(self, path: str, headers: Headers) -> None:
         # A browser resends Basic credentials for any site that asks, so they open only pages, which change nothing.
@@ -89,14 +88,11 @@ class Gate:
         challenge = {"WWW-Authenticate": 'Basic realm="nccl-tuner"' if is_page else "Bearer"}
         raise HTTPException(401, f"the token is missing or wrong: send the service's {needed}", challenge)
 
-    def _admit(self, headers: Headers) -> int:
-        length = MAX_BODY_BYTES if b"transfer-encoding" in headers else int(headers.get(b"content-length", 0))
-        if length > MAX_BODY_BYTES:
-            raise HTTPException(413, f"body: must be at most {MAX_BODY_BYTES} bytes")
-        if self._charged + CALL_BYTES + length > BUDGET_BYTES:
-            raise HTTPException(503, "the service is overloaded: try again shortly", {"Retry-After": "1"})
-        self._charged += CALL_BYTES + length
-        return CALL_BYTES + length
+    def _charge(self, path: str, cost: int) -> int:
+        if self._charged + cost > BUDGET_BYTES + MAX_BODY_BYTES * (path in _URGENT):
+            raise HTTPException(503, "the service is overloaded: try again shortly", _SOON)
+        self._charged += cost
+        return cost
 
 
 def _refuse_other_sites(method: str, headers: Headers) -> None:

@@ -64,6 +64,11 @@ class _JsonRequest(Request):
             raise HTTPException(422, f"body: Invalid JSON: {error}") from None
 
 
+def check_length(length: int) -> None:
+    if length > MAX_BODY_BYTES:
+        raise HTTPException(413, f"body: must be at most {MAX_BODY_BYTES} bytes")
+
+
 def _validated(model: type[BaseModel], body: bytes) -> BaseModel:
     try:
         return model.model_validate_json(body)
@@ -84,8 +89,7 @@ async def _read(scope: Scope, receive: Receive) -> bytes:
                     raise TimeoutError
                 body += message["body"]
                 more = message.get("more_body", False)
-                if len(body) > MAX_BODY_BYTES:
-                    raise HTTPException(413, f"body: must be at most {MAX_BODY_BYTES} bytes")
+                check_length(len(body))
     except TimeoutError:
         raise HTTPException(408, f"body: did not arrive within {BODY_SECONDS} s") from None
     return bytes(body).removeprefix(b"\xef\xbb\xbf")

@@ -31,12 +31,13 @@ def detail(store: Store, workload_id: str) -> Detail:
 
 def decisions(store: Store, workload_id: str, key: str | None, after: str | None, limit: int) -> Log:
     existing(store, workload_id)
+    start = store.last_deleted(workload_id)  # Older decisions are kept only to answer their keys.
     if key is None and after is not None:
         if not (last := DecisionId.parse(after)) and after:
             raise InvalidInputError("after: must be a decision's id, or empty")
-        entries = store.following(workload_id, last.stamp if last else 0, limit)
+        entries = store.following(workload_id, max(last.stamp if last else 0, start), limit)
     elif key is None:
-        entries = store.latest(workload_id, limit)
+        entries = store.latest(workload_id, start, limit)
     elif answers := store.answers([(workload_id, key)]):
         entries = store.entries_of(answers[0])
     else:
@@ -48,8 +49,9 @@ def decisions(store: Store, workload_id: str, key: str | None, after: str | None
 
 def tables(store: Store, names_or_ids: Sequence[str]) -> Export:
     records = {record.id: record for wanted in names_or_ids for record in named(store, wanted)}
-    rows, launch = export.export([load(store, record) for record in records.values()], store.fleet())
-    return Export(workloads=[Summary.of(record) for record in records.values()], rows=rows, launch=launch)
+    rows, launch, omissions = export.export([load(store, record) for record in records.values()], store.fleet())
+    summaries = [Summary.of(record) for record in records.values()]
+    return Export(workloads=summaries, rows=rows, launch=launch, omissions=omissions)
 
 
 def events(store: Store, workload_id: str | None, limit: int) -> Events:

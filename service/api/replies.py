@@ -77,6 +77,8 @@ class Summaries(Reply):
 class Detail(Summary):
     gain: Gain | None
     """`default`'s time ÷ the leaders' time − 1, with a 95% interval. Sizes count by their time and their requests."""
+    net_gain: float | None
+    """The same for what really ran since the timings last changed, exploring included."""
     exploring_cost: float | None
     """The mean, over all measured runs so far, of time ÷ the best measured action's time − 1."""
     changes: int
@@ -102,6 +104,8 @@ class Export(Reply):
     workloads: list[Summary]
     rows: list[Row]
     launch: list[LaunchChoice]
+    omissions: list[str]
+    """Actions that beat `default` and are left out, each with the reason."""
 
 
 class LoggedDecision(Decision):

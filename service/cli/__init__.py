@@ -13,7 +13,8 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions
 _COMMANDS = (
     *(simulate.demo, serve.serve, status.status, export.export, export.plugin_path),
     *(measured.import_, measured.calibrate, simulate.simulate, replay.replay, logged.log, logged.evaluate),
-    *(control.control, status.events, serve.backup, serve.restore, serve.copy),
+    *(control.control, control.policy, control.reset, control.delete, status.events),
+    *(serve.backup, serve.restore, serve.copy),
 )
 for command in _COMMANDS:
     app.command(command.__name__.strip("_").replace("_", "-"))(command)

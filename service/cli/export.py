@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from service.cli import options
-from service.cli.display import write_whole
+from service.cli.display import note, write_whole
 from simulators.report.blocks import interval
 from tuner.client import DEFAULT_URL, Client, Json
 from tuner.plugin import library_path
@@ -34,6 +34,7 @@ def export(
     """Print what has been learned, for jobs that run without the service."""
     with Client(url, retries=0, timeout=60) as client:
         learned = client.export(*workloads)
+    note(*learned["omissions"])
     write = {Format.PLUGIN: _table, Format.JSON: _json, Format.ENV: _variables}[format_]
     text = "".join(f"{line}\n" for line in write(learned))
     write_whole(output, text) if output else sys.stdout.write(text)
@@ -57,7 +58,7 @@ def _table(learned: Json) -> Iterator[str]:
         yield f"# Gain over default: {interval(row['gain'])}"
         fields = row["collective"], row["min_bytes"], row["max_bytes"], *row["action"].split("/"), 0
         yield ",".join(map(str, (*fields, row["nodes"], row["ranks"])))
-    if not learned["rows"]:
+    if not learned["rows"] and not learned["omissions"]:
         yield "# No action has been shown to beat NCCL's own choice."
 
 
@@ -80,3 +81,4 @@ def _variables(learned: Json) -> Iterator[str]:
 def _sources(learned: Json) -> Iterator[str]:
     for workload in learned["workloads"]:
         yield "# From " + json.dumps({key: workload[key] for key in ("id", "name", "nodes", "ranks", "fingerprint")})
+    yield from (f"# Left out: {omission}." for omission in learned["omissions"])

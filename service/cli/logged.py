@@ -1,8 +1,10 @@
 """`nccl-tuner log` and `nccl-tuner evaluate`."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -16,16 +18,33 @@ from tuner.errors import InvalidInputError
 from tuner.vocabulary import Action
 
 
-def log(workload: Annotated[str, Argument(help="A name or an id.")], url: options.Url = DEFAULT_URL) -> None:
+def log(
+    workload: Annotated[str, Argument(help="A name or an id.")],
+    step: Annotated[int | None, Option(min=0, help="Only what ran at this step, in each job under the hook.")] = None,
+    url: options.Url = DEFAULT_URL,
+) -> None:
     """Print a workload's decisions and their rewards as JSON lines, oldest first."""
-    for line in fetch(workload, url):
+    lines = fetch(workload, url)
+    for line in lines if step is None else _at_step(lines, step):
         print(json.dumps(line))
+
+
+def _at_step(lines: Iterable[Json], step: int) -> Iterator[Json]:
+    """The last call of each launch that took effect by then."""
+    calls: dict[tuple[str, str], list[Json]] = {}
+    for line in lines:
+        if (key := re.fullmatch(r"(.*)/step-([0-9]+)", line["key"] or "")) and int(key[2]) <= step:
+            call = calls.get(launch := (line["workload"], key[1]), [])
+            calls[launch] = [*(other for other in call if other["key"] == line["key"]), line]
+    return chain.from_iterable(calls.values())
 
 
 def fetch(name_or_id: str, url: str) -> Iterator[Json]:
     with Client(url, timeout=60) as client:
         for workload in client.find(name_or_id):
-            identity = {"workload": workload["id"], **{key: workload[key] for key in ("name", "nodes", "ranks")}}
+            identity = {"workload": workload["id"]} | {
+                k: workload[k] for k in ("name", "nodes", "ranks", "fingerprint")
+            }
             yield from (identity | entry for entry in client.history(workload["id"]))
 
 
@@ -87,3 +106,5 @@ def _describe(results: list[Json]) -> Iterator[Block]:
             more = f"; and {len(reasons) - 3} more sizes" * (len(reasons) > 3)
             verdict = "leaves out minor sizes" if result["doubly_robust"] else "cannot be judged"
             yield f"{result['target']} {verdict}: {'; '.join(reasons[:3])}{more}."
+    if not all(result["doubly_robust"] for result in results):
+        yield "A log can judge only what it tried often. `nccl-tuner replay` can try the rest on a simulated cluster."

@@ -27,6 +27,7 @@ def import_(
     workload: Annotated[str | None, Option(help="The name of the workload to teach.")] = None,
     url: options.Url = DEFAULT_URL,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the measurements as CSV, and teach nothing.")] = False,
+    headroom: Annotated[bool, Option("--headroom", help="Print the fastest at each size, and teach nothing.")] = False,
     collective: options.CollectiveName = None,
     action: options.ActionName = None,
     nodes: options.Nodes = None,
@@ -39,26 +40,29 @@ def import_(
 ) -> None:
     """Teach a workload from measurements, and show their headroom."""
     from service.cli import sources
-    from simulators.measurements import write_csv
+    from simulators.measurements import COLUMNS, write_csv
     from simulators.report import sections
 
-    if not workload and not dry_run:
-        raise InvalidInputError("give --workload NAME, or --dry-run to only look")
+    if not (workload or dry_run or headroom):
+        raise InvalidInputError("give --workload NAME, or --headroom or --dry-run to only look")
     if malformed := [entry for entry in fingerprint or () if "=" not in entry]:
         raise InvalidInputError(f"--fingerprint takes KEY=VALUE, not {malformed[0]!r}")
     found = sources.measurements(files, collective, action, nodes, ranks, run, dataset)
     if report:
         write_report(report, "Measurements", sections.measured(found, learning=True))
-    if dry_run or not workload:
-        write_csv(found, sys.stdout)
+    if dry_run or headroom or not workload:
+        if as_json:
+            print_json({"measurements": [dict(zip(COLUMNS, m.cells(), strict=True)) for m in found]})
+        elif headroom:
+            show(sections.measured(found, learning=False))
+        else:
+            write_csv(found, sys.stdout)
         return
 
     sources.note_unusable(found)
     lessons = _lessons(found, workload, dict(entry.partition("=")[::2] for entry in fingerprint or ()))
     if not lessons:
-        raise InvalidInputError(
-            "no time is of a single action, so there is nothing to teach; --dry-run --report shows them"
-        )
+        raise InvalidInputError("no time is of a single action, so there is nothing to teach; --headroom shows them")
     with Client(url, timeout=120) as client:
         taught = client.teach(lessons)
     if as_json:

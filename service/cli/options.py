@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tuner.errors import InvalidInputError
-from tuner.vocabulary import MAX_SIZE_BYTES
+from tuner.vocabulary import MAX_RANKS, MAX_SIZE_BYTES
 
 JsonFlag = Annotated[bool, Option("--json", help="Print JSON instead of tables.")]
 Url = Annotated[str, Option(envvar="TUNER_URL", help="The service.")]
@@ -27,8 +27,8 @@ CollectiveName = Annotated[str | None, Option("--collective", help="Where a file
 ActionName = Annotated[
     str | None, Option("--action", help="What was forced, where a file does not say: default, ring/ll or ring/default.")
 ]
-Nodes = Annotated[int | None, Option(min=1, max=2**24, help="Where a file does not say, or has several.")]
-Ranks = Annotated[int | None, Option(min=1, max=2**24, help="Where a file does not say, or has several.")]
+Nodes = Annotated[int | None, Option(min=1, max=MAX_RANKS, help="Where a file does not say, or has several.")]
+Ranks = Annotated[int | None, Option(min=1, max=MAX_RANKS, help="Where a file does not say, or has several.")]
 Dataset = Annotated[str | None, Option(help="Keep only this value of a table's dataset column.")]
 
 

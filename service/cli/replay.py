@@ -140,7 +140,7 @@ def _summary(outcomes: dict[str, Outcome], compute_ms: float, epoch_steps: int) 
 
 
 def _describe(result: Json) -> Iterator[Block]:
-    yield f"Simulated: {result['steps']} steps of {result['calls_per_step']} collectives, on {result['source']}."
+    yield f"Simulated: {result['steps']} steps on {result['source']}. Collectives per step: {result['calls_per_step']}."
     yield f"A step takes {result['default_step_ms']:.3f} ms untuned, and {result['best_step_ms']:.3f} ms at best."
     yield Table(
         ["policy", ">mean step ms", ">gain, exploring included", ">final step ms", ">ahead from step"],

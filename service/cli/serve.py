@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from service.cli.display import progress
 from service.limits import EXPIRY_DAYS, KEEP_DAYS, MAX_WORKLOADS
+from tuner.access import Tokens
 
 DEFAULT_DB = "nccl-tuner.db"
 Db = Annotated[str, Option(envvar="TUNER_DB", help="A SQLite file on a local disk, or a postgresql:// URL.")]
@@ -25,12 +26,10 @@ def serve(
 ) -> None:
     """Run the service. Its tokens come from TUNER_TOKEN, for jobs, and TUNER_ADMIN_TOKEN."""
     from service import logs
-    from service.api.gate import Tokens
     from service.server import Server
 
     logs.configure()
-    tokens = Tokens(*(os.environ.get(name, "").strip() for name in ("TUNER_TOKEN", "TUNER_ADMIN_TOKEN")))
-    server = Server(db, host, port, tokens, keep_days, max_workloads, reads_apart=True)
+    server = Server(db, host, port, Tokens.from_environment(), keep_days, max_workloads, reads_apart=True)
     # Full collections would otherwise walk every imported module, and stall all callers while they do.
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)

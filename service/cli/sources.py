@@ -48,16 +48,19 @@ def cluster(name: str) -> Cluster:
 
 def policy_settings(specs: Sequence[str]) -> dict[str, PolicySettings]:
     """From `all`, `NAME` or `NAME:setting=value,...`."""
-    return {one: _settings(one) for spec in specs for one in (policies.POLICIES if spec == "all" else [spec])}
+    return {one: settings_of(one) for spec in specs for one in (policies.POLICIES if spec == "all" else [spec])}
 
 
-def _settings(spec: str) -> PolicySettings:
+def settings_of(spec: str) -> PolicySettings:
     name, _, listed = spec.partition(":")
     if name not in policies.POLICIES:
         raise InvalidInputError(f"unknown policy {name!r}: expected all, {', '.join(policies.POLICIES)}")
     pairs = [pair.partition("=") for pair in listed.split(",") if pair]
     try:
-        return policies.SETTINGS.validate_python({k: None if v == "null" else v for k, _, v in pairs} | {"name": name})
+        fields = {key: None if value == "null" else value for key, _, value in pairs}
+        return policies.SETTINGS.validate_python(fields | {"name": name}, strict=False)
     except ValidationError as error:
         first = error.errors()[0]
-        raise InvalidInputError(f"--policy {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        known = [field for field in policies.SETTINGS.validate_python({"name": name}).model_dump() if field != "name"]
+        cause = f"its settings are {', '.join(known) or 'none'}" if first["type"] == "extra_forbidden" else first["msg"]
+        raise InvalidInputError(f"policy {'.'.join(map(str, first['loc']))}: {cause}") from None

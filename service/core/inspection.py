@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from service.controls import Controls, Ruling
 from service.core.live import Live
 from tuner.bandwidth import algbw_from_time, bus_factor
-from tuner.evidence.appraisal import Appraisal, Gain, gain
+from tuner.evidence.appraisal import Appraisal, Gain, gain, net_gain
 from tuner.vocabulary import ACTIONS, Action, Collective
 
 
@@ -41,6 +41,7 @@ class SizeView:
 @dataclass
 class Findings:
     gain: Gain | None
+    net_gain: float | None
     exploring_cost: float | None
     changes: int
     sizes: list[SizeView]
@@ -57,6 +58,7 @@ def inspect(live: Live, fleet: Controls) -> Findings:
     runs = sum(action.rewards for size in sizes for action in size.actions)
     return Findings(
         gain=overall_gain(live, fleet, appraisals),
+        net_gain=net_gain(*appraisals.values()),
         exploring_cost=sum(series.time_lost() for series in all_series) / runs if runs else None,
         changes=sum(series.changes for series in all_series),
         sizes=sizes,

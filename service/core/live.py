@@ -4,13 +4,15 @@ import math
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 
 from service.controls import Controls, Ruling, rule
 from service.records import LoggedDecision, Stamp, WorkloadRecord
+from service.storage.database import LocalError
 from service.storage.store import Store
 from tuner import policies
 from tuner.context import Context
-from tuner.errors import NotFoundError, UnavailableError
+from tuner.errors import NotFoundError
 from tuner.policies import Policy
 from tuner.vocabulary import MAX_BATCH, Collective
 
@@ -18,8 +20,8 @@ CACHE_BYTES = 600 * 10**6
 ENTRY_SECONDS = 6e-6  # About what it takes to read one entry of the log and show it to a policy.
 
 
-class DamagedError(UnavailableError):
-    """One workload cannot be loaded. The others still can."""
+class DamagedError(LocalError):
+    """A workload's policy cannot be loaded."""
 
 
 @dataclass
@@ -44,7 +46,9 @@ class Live:
 
     def size_bytes(self) -> int:
         buckets = sum(len(series.buckets) for series in self.policy.evidence.values())
-        return 6000 + 3800 * buckets + 400 * len(self.awaited)
+        texts, controls = chain(*self.record.workload.fingerprint.items()), self.record.controls
+        rules = len(controls.pins) + len(controls.bans) + len(controls.frozen or ())
+        return 6000 + 3800 * buckets + 400 * len(self.awaited) + 500 * rules + sum(map(str.__sizeof__, texts))
 
 
 class Cache:
@@ -75,7 +79,8 @@ def load(store: Store, record: WorkloadRecord, cached: Live | None = None) -> Li
         try:
             live = Live(record, policies.load(record.settings.name, state))
         except ValueError:
-            raise DamagedError(f"the saved policy of workload {record.id} is damaged: restore a backup") from None
+            cure = "restore a backup, or reset it"
+            raise DamagedError(f"the saved policy of workload {record.id} is damaged: {cure}") from None
     if version < record.version:
         replay(store, live, after=version)
     return live

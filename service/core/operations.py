@@ -46,12 +46,12 @@ def set_policy(session: Session, workload: Workload, settings: PolicySettings) -
 
 
 def reset(session: Session, workload_id: str) -> WorkloadRecord:
-    return _start_again(session, session.find(workload_id), "reset")
+    return _start_again(session, session.find_to_forget(workload_id), "reset")
 
 
 def delete(session: Session, workload_id: str) -> WorkloadRecord:
     """The row stays, marked as deleted, so that the workload's stamps keep rising if it comes back."""
-    live = session.find(workload_id)
+    live = session.find_to_forget(workload_id)
     live.record.settings, live.record.controls, live.record.deleted = DefaultSettings(), Controls(), True
     session.store.erase_log(workload_id)
     return _start_again(session, live, "delete")
@@ -79,7 +79,7 @@ def control(session: Session, order: Order) -> Controls:
 
 def _check(order: Order) -> None:
     if order.workload_id is None and order.control not in _FOR_THE_FLEET:
-        raise InvalidInputError(f"workload_id: {order.control} needs a workload")
+        raise InvalidInputError(f"control: {order.control} needs a workload, and is not for the fleet")
     if order.control in _WITH_AN_ACTION and order.action is None:
         raise InvalidInputError(f"action: {order.control} needs an action")
     if order.control is Control.BAN and order.action is Action.DEFAULT:

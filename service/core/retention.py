@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
+from service.core.reader import Reader
 from service.core.session import Session
 from service.core.writer import Writer
-from service.records import Stamp
-from tuner.errors import UnavailableError
+from service.records import DAY, Stamp
+from service.storage.store import Store
 
 ROWS_AT_ONCE = 500  # Jobs' calls share the writer, so each turn is short.
 EVERY_SECONDS = 3600.0
@@ -16,30 +19,33 @@ EVERY_SECONDS = 3600.0
 logger = logging.getLogger("nccl-tuner")
 
 
-async def keep_pruning(writer: Writer, keep_days: float) -> None:
+async def keep_pruning(writer: Writer, reader: Reader, keep_days: float) -> None:
     while True:
-        try:
-            await prune(writer, before=time.time_ns() // 1000 - round(keep_days * 86_400e6))
-        except UnavailableError as error:
-            logger.warning("could not prune the log: %s", error)
+        before, total = time.time_ns() // 1000 - round(keep_days * DAY), 0
+        with _survived():
+            for workload_id in await reader.run(Store.with_decisions_before, before):
+                with _survived():
+                    total += await _prune(writer, workload_id, before)
+        if total:
+            logger.info("pruned", extra={"fields": {"decisions": total}})
         await asyncio.sleep(EVERY_SECONDS)
 
 
-async def prune(writer: Writer, before: Stamp) -> None:
-    def overdue() -> list[str]:
-        with writer.database.read() as store:
-            return store.with_decisions_before(before)
+@contextmanager
+def _survived() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        logger.warning("could not prune the log: %s", error)
 
-    total = 0
-    for workload_id in await asyncio.to_thread(overdue):
-        removed = ROWS_AT_ONCE
-        while removed == ROWS_AT_ONCE:
-            started = time.monotonic()
-            removed = await writer.operate(partial(_prune_some, workload_id=workload_id, before=before))
-            total += removed
-            await asyncio.sleep(2 * (time.monotonic() - started))
-    if total:
-        logger.info("pruned", extra={"fields": {"decisions": total}})
+
+async def _prune(writer: Writer, workload_id: str, before: Stamp) -> int:
+    total, removed = 0, ROWS_AT_ONCE
+    while removed == ROWS_AT_ONCE:
+        started = time.monotonic()
+        total += (removed := await writer.operate(partial(_prune_some, workload_id=workload_id, before=before)))
+        await asyncio.sleep(2 * (time.monotonic() - started))
+    return total
 
 
 def _prune_some(session: Session, workload_id: str, before: Stamp) -> int:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from service.controls import Controls
-from service.core.live import ENTRY_SECONDS, Cache, Live, existing, load
+from service.core.live import ENTRY_SECONDS, Cache, DamagedError, Live, existing, load
 from service.records import Event, Stamp, WorkloadRecord
 from service.storage.store import Store
 from tuner import policies
@@ -54,6 +54,14 @@ class Session:
         self.take([workload_id])
         existing(self.store, workload_id)
         return self.taken[workload_id]
+
+    def find_to_forget(self, workload_id: str) -> Live:
+        """Also one whose policy is damaged."""
+        try:
+            return self.find(workload_id)
+        except DamagedError:
+            record = existing(self.store, workload_id)
+            return self.taken.setdefault(workload_id, Live(record, policies.create(record.settings)))
 
     def open(self, workload: Workload) -> Live:
         """The workload, created if it is new or was deleted."""

@@ -13,7 +13,7 @@ from service.controls import Rule, rule
 from service.core.live import Live
 from service.core.session import Session
 from service.limits import EXPIRY_DAYS
-from service.records import Answer, DecisionId, LoggedDecision, LoggedReward
+from service.records import DAY, Answer, DecisionId, LoggedDecision, LoggedReward
 from tuner.bandwidth import bus_factor, time_from_algbw
 from tuner.context import Choice, Context
 from tuner.errors import KeyConflictError
@@ -95,7 +95,7 @@ def decide(session: Session, questions: Sequence[Question]) -> list[list[LoggedD
 
 def reward(session: Session, calls: Sequence[Sequence[Report]]) -> list[list[Status]]:
     entries = _entries(session, (report.id for reports in calls for report in reports if report.id))
-    oldest = session.now - EXPIRY_DAYS * 86_400 * 10**6
+    oldest = session.now - EXPIRY_DAYS * DAY
     log: list[LoggedReward] = []
 
     def apply(report: Report) -> Status:

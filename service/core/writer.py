@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from service.core.live import Cache
 from service.core.session import Session
-from service.storage.database import Database, RaceError
+from service.storage.database import Database, LocalError, RaceError
 from tuner.errors import TunerError, UnavailableError
 
 Call = TypeVar("Call")
@@ -23,6 +23,8 @@ Results = list[tuple[asyncio.Future[Any], Any]]
 
 LARGEST_GROUP = 256
 RETRIES_AFTER_RACES = 4
+PATIENCE_SECONDS = 10.0  # A database can stall with no error, and callers must still hear back.
+FAREWELL_SECONDS = 1.0
 
 logger = logging.getLogger("nccl-tuner")
 
@@ -38,13 +40,13 @@ class Writer:
     """The one thread that changes the database and the cache. A caller hears back only after the commit."""
 
     def __init__(self, database: Database, max_workloads: int) -> None:
-        self.database, self._max_workloads = database, max_workloads
+        self._database, self._max_workloads = database, max_workloads
         self._cache = Cache()
         self._waiting = SimpleQueue[Waiting | None]()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """At the end, the calls that are waiting are still served."""
+        """At the end, a transaction under way has a moment to finish. Nobody is waiting for it any more."""
         self._loop = asyncio.get_running_loop()
         thread = threading.Thread(target=self._work, name="writer", daemon=True)
         thread.start()
@@ -52,13 +54,17 @@ class Writer:
             yield
         finally:
             self._waiting.put(None)
-            await asyncio.to_thread(thread.join)
+            await asyncio.to_thread(thread.join, FAREWELL_SECONDS)
 
     async def submit(self, handler: Handler[Call, Result], call: Call, workload_ids: Collection[str] = ()) -> Result:
         """The handler finds those of `workload_ids` that exist in the session's `taken`."""
         future: asyncio.Future[Result] = self._loop.create_future()
         self._waiting.put(Waiting(handler, call, workload_ids, future))
-        return await future
+        deadline = self._loop.call_later(PATIENCE_SECONDS, _give_up, future)
+        try:
+            return await future
+        finally:
+            deadline.cancel()
 
     async def operate(self, operation: Callable[[Session], Result]) -> Result:
         """Run a one-off change. Its result is copied, since the cache's objects belong to the writer's thread."""
@@ -68,9 +74,9 @@ class Writer:
         while True:
             taken = [self._waiting.get()]
             taken += (self._waiting.get() for _ in range(min(self._waiting.qsize(), LARGEST_GROUP - 1)))
-            if group := [waiting for waiting in taken if waiting]:
+            if group := [waiting for waiting in taken if waiting and not waiting.future.done()]:
                 self._loop.call_soon_threadsafe(_answer, self._serve(group))
-            if len(group) < len(taken):
+            if None in taken:
                 return
 
     def _serve(self, group: list[Waiting]) -> Results:
@@ -80,17 +86,16 @@ class Writer:
                     return self._commit(group)
             return self._commit(group)
         except Exception as error:
-            if len(group) == 1 or type(error) is UnavailableError:
+            if len(parts := _suspects(group, error)) == 1:
                 return [(waiting.future, error) for waiting in group]
-        # One call's fault must not fail the others that happened to share its transaction.
-        return [result for waiting in group for result in self._serve([waiting])]
+        return [result for part in parts for result in self._serve(part)]
 
     def _commit(self, group: list[Waiting]) -> Results:
         kinds = defaultdict(list)
         for waiting in group:
             kinds[waiting.handler].append(waiting)
         results: Results = []
-        with self.database.write() as store:
+        with self._database.write() as store:
             session = Session(store, self._cache, self._max_workloads)
             session.take(id_ for waiting in group for id_ in waiting.workload_ids)
             for handler, kind in kinds.items():
@@ -103,7 +108,21 @@ class Writer:
         return results
 
 
+def _suspects(group: list[Waiting], error: Exception) -> list[list[Waiting]]:
+    """The parts to try apart, so that a fault does not fail the calls that only happened to share its transaction."""
+    if isinstance(error, LocalError):
+        parts = defaultdict(list)
+        for waiting in group:
+            parts[frozenset(waiting.workload_ids) or waiting.future].append(waiting)
+        return list(parts.values())
+    return [group] if type(error) is UnavailableError else [[waiting] for waiting in group]
+
+
+def _give_up(future: asyncio.Future[Any]) -> None:
+    _answer([(future, UnavailableError(f"the database has not answered within {PATIENCE_SECONDS:g} s"))])
+
+
 def _answer(results: Results) -> None:
     for future, result in results:
-        if not future.cancelled():
+        if not future.done():
             (future.set_exception if isinstance(result, Exception) else future.set_result)(result)

@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from alembic import command
@@ -18,6 +18,11 @@ from service.storage.store import Store
 from tuner.errors import InvalidInputError, UnavailableError
 
 _RACES = ("23505", "40001", "40P01")  # PostgreSQL's codes for a duplicate key, a conflict and a deadlock.
+_LOCAL = ("55P03", "SQLITE_CORRUPT")  # A row that stays locked, and a damaged page.
+
+
+class LocalError(UnavailableError):
+    """Only part of the database is at fault. Other workloads can still be served."""
 
 
 class RaceError(UnavailableError):
@@ -36,7 +41,8 @@ class Database:
             raise InvalidInputError(f"there is no database {location}")
         with ExitStack() as stack:
             if not guest and isinstance(location, Sqlite):
-                stack.enter_context(_sole_writer(location.path))
+                stack.enter_context(sole_writer(location.path))
+                _refuse_stray_log(location.path)
             self.engine = location.engine()
             stack.callback(self.engine.dispose)
             with self.transaction(location.reading if guest else location.migrating) as connection:
@@ -45,10 +51,12 @@ class Database:
                 # This rewrites the file's header, so it waits until the file is known to be ours.
                 with self.transaction("PRAGMA journal_mode = WAL"):
                     pass
+            self._inode = location.path.stat().st_ino if isinstance(location, Sqlite) else None
             self.close = stack.pop_all().close
 
     @contextmanager
     def write(self) -> Iterator[Store]:
+        self._refuse_moved_file()
         with self.transaction(self.location.writing) as connection:
             yield Store(connection)
 
@@ -65,11 +73,20 @@ class Database:
                 connection.exec_driver_sql(opening).close()
                 yield connection
         except DBAPIError as error:
-            kind = RaceError if getattr(error.orig, "sqlstate", None) in _RACES else UnavailableError
+            code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "sqlite_errorname", None)
+            kind = RaceError if code in _RACES else LocalError if code in _LOCAL else UnavailableError
             cause = str(error.orig).partition("\n")[0]
             raise kind(f"cannot use the database {self.location}: {cause}") from None
         except PoolTimeoutError:
             raise UnavailableError(f"every connection to {self.location} is busy") from None
+
+    def _refuse_moved_file(self) -> None:
+        """SQLite would go on committing to a file that the next start will not find."""
+        if isinstance(self.location, Sqlite):
+            with suppress(OSError):
+                if self.location.path.stat().st_ino == self._inode:
+                    return
+            raise UnavailableError(f"{self.location} was moved or replaced under the service: put it back, or restart")
 
     def _check(self, connection: Connection, migrate: bool) -> bool:
         """Returns whether the schema is today's."""
@@ -89,8 +106,16 @@ class Database:
         return migrate or version == scripts.get_current_head()
 
 
+def _refuse_stray_log(path: Path) -> None:
+    """SQLite would delete it, with the latest commits of the database that it belongs to."""
+    if not path.exists() and (log := Path(f"{path}-wal")).exists() and log.stat().st_size:
+        raise InvalidInputError(
+            f"{log} holds the latest data of a database that is gone: put the database back, or remove both"
+        )
+
+
 @contextmanager
-def _sole_writer(path: Path) -> Iterator[None]:
+def sole_writer(path: Path) -> Iterator[None]:
     """Two services on one file would starve each other. The lock is beside it, since closing the file itself
     would drop SQLite's own locks."""
     if path.exists() and not os.access(path, os.W_OK):  # SQLite would open it, and fail only at the first write.
@@ -100,9 +125,7 @@ def _sole_writer(path: Path) -> Iterator[None]:
         try:
             fcntl.flock(stack.enter_context(marker.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UnavailableError(
-                f"another nccl-tuner is using {path}: stop it, or use PostgreSQL for replicas"
-            ) from None
+            raise UnavailableError(f"another nccl-tuner is using {path}: stop it first") from None
         except OSError as error:
             raise UnavailableError(f"cannot use the database {path}: {error.strerror}") from None
         stack.callback(marker.unlink, missing_ok=True)

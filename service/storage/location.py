@@ -1,5 +1,6 @@
 """Where a database is, and how each kind is opened so that a commit is durable."""
 
+import re
 import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,8 @@ from tuner.errors import InvalidInputError
 
 LOCK_WAIT_SECONDS = 2  # Then a caller gets a 503, well before its own timeout.
 _MIGRATION_LOCK = 0x6E63636C
+# A mistyped URL, or libpq's other form, must not become a file's name: it may hold a password.
+_NO_PATH = re.compile(r"://|^\s*postgres[\w+]*:|(^|\s)(host|dbname|user|password)\s*=", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,13 @@ Location = Sqlite | Postgres
 
 def locate(path_or_url: str) -> Location:
     name = path_or_url
-    if "://" in path_or_url:
+    if _NO_PATH.search(path_or_url):
         try:
             url = make_url(path_or_url)
         except (ArgumentError, ValueError):
-            raise InvalidInputError("that is not a valid database URL") from None
+            raise InvalidInputError("that is not a valid URL, as postgresql://user:password@host/name is") from None
+        if url.get_backend_name() != "sqlite" and path_or_url.count("@") > 1:
+            raise InvalidInputError("write an @ in the database's user name or password as %40")
         if url.get_backend_name() in ("postgresql", "postgres"):
             return Postgres(url)
         if url.get_backend_name() != "sqlite":

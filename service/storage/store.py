@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, delete, func, insert, or_, select, update
+from sqlalchemy import Connection, Table, bindparam, delete, exists, func, insert, or_, select, update
 
 from service.controls import Controls
 from service.records import (
@@ -135,8 +135,13 @@ class Store:
         query = _ENTRIES.where(decisions.c.stamp.between(answer.first, answer.first + answer.size - 1))
         return self._entries(query.order_by(decisions.c.stamp), answer.workload_id)
 
-    def latest(self, workload_id: str, limit: int) -> list[Entry]:
-        return self._entries(_ENTRIES.order_by(decisions.c.stamp.desc()).limit(limit), workload_id)
+    def last_deleted(self, workload_id: str) -> Stamp:
+        deletions = events.c.workload_id == workload_id, events.c.what == "delete"
+        return self.connection.scalar(select(func.max(events.c.stamp)).where(*deletions)) or 0
+
+    def latest(self, workload_id: str, after: Stamp, limit: int) -> list[Entry]:
+        query = _ENTRIES.where(decisions.c.stamp > after).order_by(decisions.c.stamp.desc())
+        return self._entries(query.limit(limit), workload_id)
 
     def following(self, workload_id: str, after: Stamp, limit: int) -> list[Entry]:
         return self._entries(
@@ -208,9 +213,8 @@ class Store:
 
     def erase_log(self, workload_id: str) -> None:
         """Remove a workload's rewards, and every decision that no key needs."""
-        keyed = select(answers.c.first).where(answers.c.workload_id == workload_id)
-        unkeyed = (decisions.c.stamp - decisions.c.position).not_in(keyed)
-        self.connection.execute(delete(decisions).where(decisions.c.workload_id == workload_id, unkeyed))
+        call = answers.c.workload_id == workload_id, answers.c.first == decisions.c.stamp - decisions.c.position
+        self.connection.execute(delete(decisions).where(decisions.c.workload_id == workload_id, ~exists().where(*call)))
         self.connection.execute(delete(rewards).where(rewards.c.workload_id == workload_id))
 
     def _insert(self, table: Table, rows: list[dict[str, Any]]) -> None:

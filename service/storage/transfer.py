@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from sqlalchemy import insert, select
 
-from service.storage.database import Database
+from service.storage.database import Database, sole_writer
 from service.storage.location import Sqlite, locate
 from service.storage.schema import metadata
 from tuner.errors import InvalidInputError, UnavailableError
@@ -20,22 +20,28 @@ def transfer(source: str, target: str, on_progress: Callable[[], object] = lambd
     """The source may be in use. The target must be new or empty, and gets all of it or nothing."""
     location = locate(target)
     with closing(Database(source, guest=True)) as original:
-        if not isinstance(location, Sqlite):
+        if isinstance(location, Sqlite):
+            with sole_writer(location.path):
+                _create_file(original, location.path, on_progress)
+        else:
             _copy_rows(original, target, on_progress)
-            return
-        path = location.path
-        # SQLite would apply a log that was left from another database to the new one.
-        if taken := [other for other in (path, Path(f"{path}-wal")) if other.exists()]:
-            raise InvalidInputError(f"{taken[0]} exists and is never overwritten: move it away, or choose another name")
-        try:
-            with TemporaryDirectory(dir=path.parent, prefix=f".{path.name}-") as folder:
-                draft = Path(folder) / "draft"
-                _write_file(original, draft, on_progress)
-                _sync(draft)
-                draft.rename(path)
-            _sync(path.parent)
-        except OSError as error:
-            raise UnavailableError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _create_file(original: Database, path: Path, on_progress: Callable[[], object]) -> None:
+    # SQLite would apply a log that was left from another database to the new one.
+    if taken := [str(other) for other in (path, Path(f"{path}-wal")) if other.exists()]:
+        raise InvalidInputError(
+            f"files are never overwritten: choose another name, or move away {' with '.join(taken)}"
+        )
+    try:
+        with TemporaryDirectory(dir=path.parent, prefix=f".{path.name}-") as folder:
+            draft = Path(folder) / "draft"
+            _write_file(original, draft, on_progress)
+            _sync(draft)
+            draft.rename(path)
+        _sync(path.parent)
+    except OSError as error:
+        raise UnavailableError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _write_file(original: Database, path: Path, on_progress: Callable[[], object]) -> None:

@@ -11,12 +11,13 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import from_json
 
 from tuner.errors import InvalidInputError
+from tuner.vocabulary import MAX_RANKS
 
 MAX_LOG_BYTES = 4 * 2**30  # For files that are read as a stream,
 MAX_TABLE_BYTES = 64 * 2**20  # and for those that are read whole.
 _LONGEST_LINE = 2**20
 
-Count = Annotated[int, Field(ge=1, le=2**24)]
+Count = Annotated[int, Field(ge=1, le=MAX_RANKS)]
 Model = TypeVar("Model", bound=BaseModel)
 
 

@@ -6,10 +6,13 @@ from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
+from simulators.measurements import Label, Measurement, Shape
 from simulators.readers import perf_json, perf_text, spreadsheets
 from simulators.readers.files import first_lines, lines, opened, whole
 from simulators.readers.runs import Given, Reading, collect
 from tuner.errors import InvalidInputError
+
+_UNFORCED = Label()
 
 
 def read_files(paths: Iterable[Path], given: Given = Given()) -> Reading:  # noqa: B008
@@ -21,7 +24,19 @@ def read_files(paths: Iterable[Path], given: Given = Given()) -> Reading:  # noq
         total.notes.extend(f"{path}: {note}" for note in reading.notes)
     if not total.measurements:
         raise InvalidInputError("; ".join(total.notes) or "there is no such run")
+    _refuse_unlike_defaults(total.measurements)
     return total
+
+
+def _refuse_unlike_defaults(measurements: Iterable[Measurement]) -> None:
+    """On one cluster NCCL always makes the same choice. A log need not show that it was forced, but shows what ran."""
+    firsts: dict[tuple[Shape, int], Measurement] = {}
+    for m in measurements:
+        if m.ran and m.label == _UNFORCED and (first := firsts.setdefault((m.shape, m.size_bytes), m)).ran is not m.ran:
+            raise InvalidInputError(
+                f"{first.dataset} and {m.dataset} are both taken as default, but ran {first.ran} and {m.ran} at "
+                f"{m.size_bytes} bytes: read each with --dry-run and its own --action, then the tables together"
+            )
 
 
 def _read(path: Path, given: Given) -> Reading:

@@ -83,12 +83,12 @@ def collect(dataset: str, runs: Iterable[Run], given: Given) -> Reading:
         if empty := len(run.timings) - len(measurements):
             reading.notes.append(f"{name}: left out {empty} times for 0 bytes")
         said = {"collective": shape.collective, "nodes": shape.nodes, "ranks": shape.ranks}
-        overruled = [flag for flag, value in said.items() if getattr(given, flag) not in (None, value)]
-        if given.label is not None and any(m.label[:2] != given.label[:2] for m in measurements):
-            overruled.append("action")
+        overruled = {flag: str(value) for flag, value in said.items() if getattr(given, flag) not in (None, value)}
+        if given.label is not None and (others := [m.label for m in measurements if m.label[:2] != given.label[:2]]):
+            overruled["action"] = str(others[0])
         elif given.label is not None and not run.variables:
             labelled[shape] += 1
-        reading.notes.extend(f"{name} says otherwise than --{flag}, and is believed" for flag in overruled)
+        reading.notes.extend(f"{name} says {value}, so --{flag} is ignored" for flag, value in overruled.items())
     reading.notes.extend(
         f"--action was taken for {count} runs of {shape}; if they differ, read each with --run"
         for shape, count in labelled.items()

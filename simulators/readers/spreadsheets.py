@@ -11,7 +11,7 @@ from simulators.measurements import Measurement, Shape, label
 from simulators.readers.perf_json import from_records
 from simulators.readers.runs import Given, Reading, collect
 from tuner.errors import InvalidInputError
-from tuner.vocabulary import MAX_SIZE_BYTES, Collective
+from tuner.vocabulary import MAX_RANKS, MAX_SIZE_BYTES, Collective
 
 _OURS = ("size_bytes", "time_us")
 _RCCL = ("collective", "size", "inplace", "time", "algbw", "busbw")
@@ -105,7 +105,7 @@ def _supplied(names: Sequence[str], given: Given) -> dict[str, str]:
 
 
 def _measurement(dataset: str, cells: dict[str, str], decimal_comma: bool) -> Measurement:
-    nodes, ranks = _whole(cells, "nodes", 1, 2**24), _whole(cells, "ranks", 1, 2**24)
+    nodes, ranks = _whole(cells, "nodes", 1, MAX_RANKS), _whole(cells, "ranks", 1, MAX_RANKS)
     if ranks < nodes:
         raise InvalidInputError(f"ranks ({ranks}) must be at least nodes ({nodes})")
     own_channels = cells.get("channels", "").lower() in ("", "0", "-1", "default", "0.0", "-1.0")

@@ -36,7 +36,7 @@ def one_rank_objects(job):
 
 
 def stood_down(results, reason):
-    [line] = [line for result in results for line in result.log if "epochs," not in line and "meetings," not in line]
+    [line] = [line for result in results for line in result.log if "epochs," not in line and "end of epoch" not in line]
     assert line.startswith("standing down: on rank ")
     assert reason in line
     assert not any(result.notes["active"] for result in results)

@@ -10,13 +10,14 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+import urllib3
 
 from service.api import gate
-from service.api.gate import Tokens
 from service.api.intake import MAX_BODY_BYTES
 from service.server import Server
 from tests.support import COMMAND, MIB, cli, http, serving
 from tuner import Client, DeniedError
+from tuner.access import Tokens
 
 JOB, ADMIN = "job-hunter2", "admin-hunter2"
 
@@ -95,6 +96,7 @@ def test_without_tokens_another_site_cannot_drive_it(url, client, workload, meth
 def test_overload_is_a_503_with_retry_after_and_passes(url, client, workload):
     head = "POST /v1/rewards HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     head += f"Content-Length: {MAX_BODY_BYTES}\r\n\r\n"
+    as_json = {"Content-Type": "application/json"}
     large = b" " * (MAX_BODY_BYTES - 2) + b"{}"
     with ExitStack() as stack:
         for _ in range(gate.BUDGET_BYTES // MAX_BODY_BYTES - 1):
@@ -103,6 +105,8 @@ def test_overload_is_a_503_with_retry_after_and_passes(url, client, workload):
         refused = http("POST", f"{url}/v1/rewards", large)
         assert (refused.status, refused.headers["Retry-After"]) == (503, "1")
         client.decide(workload, "allreduce", MIB)
+        assert http("POST", f"{url}/v1/controls", large).status == 422
+        assert urllib3.request("POST", f"{url}/v1/rewards", body=iter([b"{}"]), headers=as_json).status == 422
     while (status := http("POST", f"{url}/v1/rewards", large).status) == 503:
         time.sleep(0.01)
     assert status == 422

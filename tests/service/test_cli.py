@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import MIB, cli, measured_table, printed
+from tuner import Request
 
 
 def test_the_demo_shows_a_gain_says_it_is_simulated_and_leaves_nothing_behind(tmp_path):
@@ -80,7 +81,7 @@ def test_status_lists_and_details_workloads(url, client, workload):
         ("simulate --sizes 1X", "--sizes"),
         ("simulate --policy textbook:step_size=-1", "step_size"),
         ("import", "FILE"),
-        ("import x.log", "--workload NAME, or --dry-run"),
+        ("import x.log", "--workload NAME, or --headroom"),
         ("import x.log --dry-run --action ring/fast", "unknown protocol"),
         ("replay --pattern moe", "ddp, fsdp, tp"),
         ("replay --pattern ddp --report no/such/folder.html", "cannot write"),
@@ -95,3 +96,24 @@ def test_an_error_is_one_line(tmp_path, url, command, cause):
     assert (result.stdout, result.stderr.count("\n")) == ("", 1)
     assert cause in result.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_policy_reset_and_delete(url, client, workload):
+    twin = replace(workload, ranks=32)
+    for one in (workload, twin):
+        client.decide(one, "allreduce", 1024)
+    assert "its settings are width" in cli("policy", workload.name, "ucb1:widht=1", "--url", url).stderr
+    printed("policy", workload.name, "ucb1:width=0.5", "--url", url)
+    for command in ("reset", "delete"):
+        assert twin.id in cli(command, workload.name, "--url", url).stderr
+    assert [(w["policy"]["width"], w["decisions"]) for w in client.workloads(workload.name)] == [(0.5, 1)] * 2
+    printed("delete", twin.id, "--url", url)
+    printed("reset", workload.name, "--url", url)
+    assert [(w["id"], w["decisions"]) for w in client.workloads(workload.name)] == [(workload.id, 0)]
+
+
+def test_the_log_shows_what_ran_at_a_step_in_each_launch(url, client, workload):
+    for key in ("a/step-9", "b/step-20", "a/step-59", "by hand", "a/step-109", "c/step-101"):
+        client.decide_batch(workload, [Request("allreduce", 8), Request("allreduce", 1024)], key=key)
+    lines = printed("log", workload.name, "--step", 100, "--url", url).splitlines()
+    assert [json.loads(line)["key"] for line in lines] == ["a/step-59"] * 2 + ["b/step-20"] * 2

@@ -50,6 +50,9 @@ def test_a_path_is_taken_literally(tmp_path):
         (":memory:", "must name a file"),
         ("sqlite://", "must name a file"),
         ("mysql://user:secret@localhost/db", "SQLite or PostgreSQL, not mysql$"),
+        ("host=db password=secret", "not a valid URL, as postgresql://user:password@host/name is$"),
+        ("postgresql:/user:secret@db/x", "not a valid URL, as postgresql://user:password@host/name is$"),
+        ("postgresql://user:sec@ret@127.0.0.1:1/x", "as %40$"),
         ("no/such/folder/tuner.db", "no folder"),
     ],
 )

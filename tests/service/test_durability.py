@@ -107,3 +107,5 @@ def test_one_broken_workload_does_not_fail_the_calls_beside_it(tmp_path, workloa
     with Server(str(db)).in_background() as url, Client(url) as client, ThreadPoolExecutor(8) as pool:
         assert list(pool.map(succeeds, [workload, broken] * 20)) == [True, False] * 20
         assert client.inspect(workload)["decisions"] == 20
+        client.reset(broken)
+        assert succeeds(broken)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.plugin.host import costs_of
 from tests.support import MIB, cli
-from tuner import InvalidInputError, NotFoundError, Request, Reward
+from tuner import InvalidInputError, NotFoundError, Request, Reward, Time
 
 TIMES = {"default": 100, "ring/simple": 100, "ring/ll": 180, "tree/simple": 70, "tree/ll": 150}
 
@@ -109,3 +109,36 @@ def test_env_weighs_every_size(client, workload):
     teach(client, workload, {MIB: TIMES, 256 * MIB: large})
     assert len(rows(client, workload)) == 1
     assert client.export(workload.name)["launch"] == []
+
+
+def test_a_winner_that_is_left_out_is_named_with_the_reason(url, client, workload):
+    times = {"default": 100, "nvls/simple": 50, "tree/simple": 70}
+    client.teach({workload: [Time("allreduce", MIB, action, time_us) for action, time_us in times.items()] * 3})
+    done = cli("export", workload.name, "--url", url)
+    assert ",tree,simple," in done.stdout
+    assert all("nvls/simple is faster" in text and "`allowed`" in text for text in (done.stdout, done.stderr))
+    assert "not allowed at present: nvls/simple" in cli("status", workload.name, "--url", url).stdout
+
+    client.decide(workload, "allreduce", MIB, allowed=list(times))
+    client.control("off", workload)
+    text = cli("export", workload.name, "--url", url).stdout
+    assert ("control" in text, "No action has been shown" in text, "allreduce," in text) == (True, False, False)
+
+
+@pytest.mark.parametrize("objection", ["allowed", "ban", "a twin's failure"])
+def test_sizes_and_workloads_with_no_measurements_still_have_a_say(client, workload, objection):
+    teach(client, workload, {MIB: TIMES})
+    assert [choice["action"] for choice in client.export(workload.name)["launch"]] == ["tree/simple"]
+    if objection == "allowed":
+        client.decide(workload, "allreduce", 1024 * MIB, allowed=["ring/simple"])
+    elif objection == "ban":
+        client.control("ban", workload, action="tree/simple", size_bytes=256 * MIB)
+    else:
+        client.decide(twin := replace(workload, fingerprint={"gpu": "other"}), "allreduce", 8)
+        client.control("pin", twin, action="tree/simple")
+        client.reward(client.decide(twin, "allreduce", 8).id, outcome="failed")
+        with pytest.raises(InvalidInputError, match=twin.id):
+            client.export(workload.name)
+        return
+    assert client.export(workload.name)["launch"] == []
+    assert [action for action, *_ in rows(client, workload)] == ["tree/simple"]

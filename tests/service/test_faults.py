@@ -1,17 +1,24 @@
 """Each fault gives a clear error or a 503, loses nothing that was acknowledged, and passes with its cause."""
 
+import json
 import os
 import resource
 import select
 import signal
 import sqlite3
 import subprocess
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from http.client import HTTPConnection
 from pathlib import Path
 
+import psycopg
 import pytest
 
-from tests.support import COMMAND, MIB, children, cli, free_port, http, serving
+from service.core import writer
+from service.server import Server
+from tests.support import COMMAND, MIB, children, cli, free_port, http, printed, serving
 from tuner import Client, NotFoundError, Request, UnavailableError
 
 REQUESTS = [Request("allreduce", MIB)] * 100
@@ -66,11 +73,60 @@ def test_a_locked_database(db, url, client, workload):
     assert client.reward(first.id, time_us=5) == "applied"
 
 
+def test_calls_that_wait_for_the_database_at_sigterm_get_a_503(tmp_path, workload):
+    body = {"workload": vars(workload), "requests": [vars(REQUESTS[0])]}
+    with (
+        serving(tmp_path / "db") as (process, url),
+        closing(sqlite3.connect(tmp_path / "db", isolation_level=None)) as other,
+        ExitStack() as stack,
+    ):
+        other.execute("BEGIN IMMEDIATE")
+        calls = [stack.enter_context(closing(HTTPConnection(url.removeprefix("http://")))) for _ in range(300)]
+        for call in calls:
+            call.request("POST", "/v1/decisions", json.dumps(body), {"Content-Type": "application/json"})
+        http("GET", f"{url}/healthz")
+        process.terminate()
+        assert {call.getresponse().status for call in calls} == {503}
+        assert process.wait() == 0
+
+
+def test_a_locked_row_fails_only_its_workload_and_a_stalled_postgres_gives_a_503(postgres, workload, monkeypatch):
+    def succeeds(which):
+        with suppress(UnavailableError):
+            return bool(client.decide(which, "allreduce", MIB))
+        return False
+
+    db, other = postgres.new_database(), replace(workload, ranks=99)
+    with Server(db).in_background() as url, Client(url, retries=0, timeout=60) as client, psycopg.connect(db) as rival:
+        assert all(map(succeeds, (workload, other)))
+        rival.execute("SELECT 1 FROM workloads WHERE ranks = 99 FOR UPDATE")
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(succeeds, [other, workload] * 4)) == [False, True] * 4
+        monkeypatch.setattr(writer, "PATIENCE_SECONDS", 0.1)
+        with pytest.raises(UnavailableError, match="has not answered"):
+            client.decide(other, "allreduce", MIB)
+
+
 def test_a_second_service_on_the_file_even_by_another_name(db, client, workload, tmp_path):
     (tmp_path / "link").symlink_to(db)
     for name in (db, tmp_path / "link"):
         refused(cli("serve", "--db", name, "--port", 0), "another nccl-tuner is using")
     client.decide(workload, "allreduce", MIB)
+
+
+def test_a_file_that_is_moved_under_the_service(tmp_path, workload):
+    db, away = tmp_path / "db", tmp_path / "away"
+    with serving(db) as (_, url), Client(url, retries=0) as client:
+        client.decide(workload, "allreduce", MIB)
+        printed("backup", tmp_path / "backup", "--db", db)
+        db.rename(away)
+        refused(cli("restore", tmp_path / "backup", "--db", db), "stop it first")
+        with pytest.raises(UnavailableError, match="moved"):
+            client.decide(workload, "allreduce", MIB)
+    refused(cli("serve", "--db", db, "--port", 0), "db-wal holds the latest data")
+    away.rename(db)
+    with serving(db) as (_, url), Client(url) as client:
+        assert client.inspect(workload)["decisions"] == 1
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from simulators.clusters import CLUSTERS
 from simulators.disturbances import Noise
 from simulators.job import Job, run
 from simulators.tuners import RemoteTuner
-from tests.simulators.perf_logs import log
+from tests.simulators.perf_logs import DEBUG, log
 from tests.support import MIB, cli, printed, rendered
 from tuner import Collective, Time, Workload
 
@@ -51,6 +51,21 @@ def test_a_dry_run_needs_no_service_and_prints_a_table_that_reads_back(tmp_path)
     assert ",".join(first.values()) == "'=cmd(),allreduce,2,4,1024,tree,default,,run1-oop,12.5"
     (tmp_path / "again").write_text(text)
     assert printed("import", tmp_path / "again", "--dry-run") == text
+
+
+def test_headroom_and_json_need_no_service_either(table):
+    assert "longer than the fastest" in printed("import", table, "--headroom", "--url", "http://127.0.0.1:1")
+    first = json.loads(printed("import", table, "--dry-run", "--json"))["measurements"][0]
+    assert (first["size_bytes"], first["algorithm"], first["ranks"]) == (1024, "default", 4)
+
+
+def test_logs_that_ran_different_pairs_cannot_all_be_default(tmp_path):
+    for algorithm in ("RING", "NVLS"):
+        ran = f"{DEBUG}AllReduce: 1024 Bytes -> Algo {algorithm} proto SIMPLE channel{{Lo..Hi}}={{0..0}}\n"
+        (tmp_path / f"{algorithm}.log").write_text(log(end=f"\n{ran}"))
+    refused = cli("import", *sorted(tmp_path.iterdir()), "--action", "default", "--dry-run")
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert "ran nvls/simple and ring/simple at 1024 bytes" in refused.stderr
 
 
 def test_a_file_counts_once_under_any_name_and_a_bad_one_changes_nothing(url, client, workload, table, tmp_path):

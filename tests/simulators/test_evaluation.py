@@ -12,7 +12,7 @@ from tuner.context import Choice, Context
 
 ALLREDUCE = Collective.ALLREDUCE
 SHAPE, CLUSTER = Shape(ALLREDUCE, 1, 4), CLUSTERS["pcie"]
-MEAN_LOG_STALL = 0.005 * (10 * np.log(10) - 2 * np.log(2) - 8) / 8
+MEAN_FACTOR = np.exp(0.05**2 / 2) * (1 + 0.005 * 5)  # Of the noise, and of stalls of 2 to 10 times.
 
 
 def settings(**fields):
@@ -20,7 +20,7 @@ def settings(**fields):
 
 
 def simulated_log(logger, seed, count=600):
-    """Sizes wander within two buckets. Returns the log, and every action's true log time for each entry."""
+    """Sizes wander within two buckets. Returns the log, and every action's true mean time for each entry."""
     rng, policy = np.random.default_rng(seed), policies.create(logger)
     sizes = (np.tile([2**20, 2**21], count // 2) * 2 ** rng.uniform(-0.4, 0.4, count)).astype(int).tolist()
     timings, log = CLUSTER.timings(ALLREDUCE, sizes), []
@@ -29,7 +29,7 @@ def simulated_log(logger, seed, count=600):
         [choice] = policy.decide([Context(ALLREDUCE, size, timings.actions)], rng)
         policy.learn(choice, time_us := row[timings.actions.index(choice.action)] * factor)
         log.append(Logged("w", SHAPE, choice, time_us))
-    return log, np.log(timings.times_us) + MEAN_LOG_STALL
+    return log, timings.times_us * MEAN_FACTOR
 
 
 @pytest.mark.parametrize(
@@ -48,24 +48,23 @@ def test_intervals_cover_the_truth_nine_times_in_ten_and_are_narrow(logger, make
         log, truth = simulated_log(logger, seed)
         target = make()
         earned = (np.array([target(entry) for entry in log]) * truth).sum(axis=1)
-        times = np.array([entry.time_us for entry in log])
-        saving = sum(times[i::2].sum() / times.sum() * (np.log(times) - earned)[i::2].mean() for i in (0, 1))
+        true_gain = sum(entry.time_us for entry in log) / earned.sum() - 1
         result = evaluate(log, make())
         gains = result.self_normalised, result.doubly_robust
         if not all(gains):
             continue
-        covered.append([gain.low <= np.expm1(saving) <= gain.high for gain in gains])
+        covered.append([gain.low <= true_gain <= gain.high for gain in gains])
         widths += [gain.high - gain.low for gain in gains]
     assert len(covered) > 56
     assert np.mean(covered, axis=0).min() >= 0.9
-    assert np.median(widths) < 0.12
+    assert np.median(widths) < 0.25
 
 
 @pytest.mark.parametrize(
     ("logger", "count", "reason"),
     [
         (settings(name="always_default"), 600, "never ran ring/ll"),
-        (settings(name="sweep", repeats=20), 600, "seldom have chosen"),
+        (settings(name="sweep", repeats=20), 600, "seldom chose"),
         (settings(name="epsilon_greedy", epsilon=1), 40, "effective samples"),
     ],
 )

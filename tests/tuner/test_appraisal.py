@@ -8,7 +8,7 @@ from simulators.job import Job, run
 from simulators.scenarios import SCENARIOS
 from simulators.tuners import LocalTuner
 from tuner import Action, Collective
-from tuner.evidence.appraisal import Appraisal, gain
+from tuner.evidence.appraisal import Appraisal, gain, net_gain
 from tuner.evidence.critic import expected_improvement
 from tuner.policies.default import DefaultPolicy
 
@@ -38,6 +38,13 @@ def test_the_cost_of_exploring_is_near_the_time_really_lost(drift):
     series, played = evidence_after(Job(PCIE, PCIE.sizes, 300, [Noise(0.02), Drift("tree", drift)]))
     # Rounds that pass before a change is noticed are lost too, but not to exploring.
     assert (0.3 if drift else 0.8) < series.time_lost() / series.samples / played.losses.mean() < 1.2
+
+
+def test_the_net_gain_is_what_the_job_really_saved():
+    series, played = evidence_after(Job(PCIE, [2**26], 20, [Noise(0.005)]))
+    saved = (1 + played.default_losses).sum() / (1 + played.losses).sum() - 1
+    assert net_gain(Appraisal(series)) == pytest.approx(saved, abs=0.03)
+    assert saved < played.default_losses[0] - 0.05
 
 
 def test_a_size_is_settled_only_once_its_rivals_are_ruled_out():

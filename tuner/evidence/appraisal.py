@@ -38,6 +38,19 @@ def gain(*shares: Share) -> Gain:
     return Gain(*(default_us / table_us * math.exp(side) - 1 for side in (0, -spread, spread)))
 
 
+def net_gain(*appraisals: "Appraisal") -> float | None:
+    """`default`'s time ÷ that of all that really ran, trials included, − 1: since the last change, at today's times."""
+    default_us = spent_us = 0.0
+    for appraisal in appraisals:
+        belief, buckets = appraisal.belief, appraisal.series.buckets
+        for index, times in zip(belief.buckets, np.exp(belief.mean).tolist(), strict=True):
+            for action, tally in buckets[index].tallies.items():
+                if runs := tally.rewards - tally.billed:
+                    default_us += runs * times[0]
+                    spent_us += runs * times[belief.actions.index(action)]
+    return default_us / spent_us - 1 if spent_us else None
+
+
 class Appraisal:
     """The critic's view of one collective's evidence, whichever policy gathered it."""
 

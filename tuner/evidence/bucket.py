@@ -10,6 +10,7 @@ from tuner.vocabulary import Action, Collective, Mask, mask_of
 
 MEMORY = 100.0  # A mean rests on at most this many samples, so that it can follow a slow change.
 WANDER = 0.0008  # How far a log time is expected to move per √round.
+STEEPEST = 1.2  # Of log time against log size.
 HEARSAY_FADE = 0.002  # Per round, the deviation added to a time that no job has confirmed: it may be stale.
 SLOPE_SPREAD = 0.28  # How far an action's dy/dx is expected to be from its bucket's.
 MASKS_KEPT = 4
@@ -128,9 +129,14 @@ class Bucket:
         for cell in (*self.cells.values(), *self.former.values()):
             share = prior / (cell.xx + prior)
             xx, xy = xx + share * cell.xx, xy + share * cell.xy
-        self.slope = min(max(xy / xx, 0.0), 1.2)
+        self.slope = min(max(xy / xx, 0.0), STEEPEST)
 
 
 def slope_from_time(y: float) -> float:
     """A first guess at dy/dx: 0 for times well under 50 µs, where latency rules, and 1 for those well over."""
     return 1 / (1 + math.exp(1.5 * (math.log(50) - y)))
+
+
+def moved(time_us: float, factor: float) -> float:
+    """A guess at the time for a size `factor` times as large, within an octave."""
+    return time_us * math.pow(factor, slope_from_time(math.log(time_us)))

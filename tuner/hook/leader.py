@@ -195,8 +195,10 @@ class Leader:
 
     def _summary(self) -> str:
         if not self._times:
-            cause = "no collective could be timed" if self._loaded else "NCCL had not loaded the plugin"
-            return f"nothing was tuned: after {self._plan.epoch} meetings, {cause}"
+            cause = (
+                "no collective could be timed" if self._loaded else "NCCL had not loaded the plugin, or was not in use"
+            )
+            return f"nothing was tuned: by the end of epoch {self._plan.epoch}, {cause}"
         gains = sorted(
             (times[Action.DEFAULT] / time_us - 1, cell, workload.ranks, action)
             for (workload, cell), times in self._times.items()

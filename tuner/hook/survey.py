@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tuner.context import locate
-from tuner.evidence.bucket import slope_from_time
+from tuner.evidence.bucket import moved
 from tuner.hook.epoch import Report
 from tuner.plugin.live import Cell, Communicator, Sample
 from tuner.vocabulary import TUNED, Action, Algorithm, Collective
@@ -56,9 +55,7 @@ class Family:
 
 def typical_time(samples: Sequence[Sample], size_bytes: int) -> float:
     """The median time, with each sample moved to this size from its own."""
-    return statistics.median(
-        s.time_us * math.pow(size_bytes / s.size_bytes, slope_from_time(math.log(s.time_us))) for s in samples
-    )
+    return statistics.median(moved(s.time_us, size_bytes / s.size_bytes) for s in samples)
 
 
 class Surveyor:

@@ -81,6 +81,8 @@ def test_the_same_settings_again_and_bad_settings_change_nothing(client, workloa
     client.set_policy(workload, "textbook", step_size=0.4, baseline="exponential")
     with pytest.raises(InvalidInputError, match="temperature"):
         client.set_policy(workload, "textbook", temperature=0)
+    with pytest.raises(InvalidInputError, match="passes"):
+        client.set_policy(workload, "ppo", passes=True)
     assert client.inspect(workload) == before
     assert before["policy"]["step_size"] == 0.4
 
@@ -110,6 +112,7 @@ def test_deleting_a_workload_cannot_split_ranks_that_share_a_key(client, workloa
     client.decide(workload, "allreduce", MIB)
     state = client.inspect(workload)
     assert (state["decisions"], state["policy"]["name"]) == (1, "default")
+    assert len(client.lookup(workload)) == len(list(client.history(workload))) == 1
 
 
 @pytest.mark.parametrize("fast", ["tree/simple", "ring/simple"])
