@@ -22,7 +22,7 @@ def main():
     print("| command | ms |\n|---|---|")
     for code in ("pass", "import tuner; tuner.Client()"):
         timed(f'python -c "{code}"', [sys.executable, "-c", code], runs=11)
-    with tempfile.TemporaryDirectory() as folder, serving(f"{folder}/db") as (_, url):
+    with tempfile.TemporaryDirectory() as folder, serving(f"{folder}/db", stderr=subprocess.DEVNULL) as (_, url):
         for arguments, runs in (
             ("--help", 11),
             ("demo", 3),

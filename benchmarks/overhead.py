@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 from tests.plugin.host import HERE, Host, compile_c
@@ -56,17 +57,19 @@ def rank_main(host_library, url):
         start = time.perf_counter()
         hook.step()
         spent.append(time.perf_counter() - start)
-    result = {"in step()": sum(spent), "other threads": background_seconds() - before, "sampled": sampled}
+    result = {"seconds": {"step()": sum(spent)} | (background_seconds() - before), "sampled": sampled}
     assert hook.active
     hook.close()
     print(json.dumps({"rank": rank, "cold": statistics.median(spent), **result}), flush=True)
 
 
 def background_seconds():
-    """CPU time of every thread but this one and the stand-in's proxies, which play NCCL's own."""
-    tasks = [task for task in Path("/proc/self/task").iterdir() if int(task.name) != os.getpid()]
-    ours = [task for task in tasks if (task / "comm").read_text().strip() != "proxy"]
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in ours) / 1e9
+    """CPU time by name, of every thread but this one and the stand-in's proxies, which play NCCL's own."""
+    seconds = Counter()
+    for task in Path("/proc/self/task").iterdir():
+        if int(task.name) != os.getpid() and (name := (task / "comm").read_text().strip()) != "proxy":
+            seconds[name] += int((task / "schedstat").read_text().split()[0]) / 1e9
+    return seconds
 
 
 def tight_loop(host_library):
@@ -94,7 +97,7 @@ def main():
         host = compile_c(Path(name) / "host.so", "-shared", HERE / "host.c")
         print(f"step() in a tight loop, with 8 communicators: {float(launch(1, 'tight_loop', host)):.2f} µs")
         for result in sorted(map(json.loads, launch(4, "rank_main", host, url).splitlines()), key=lambda r: r["rank"]):
-            shares = ", ".join(f"{result[k] / STEPS / STEP_SECONDS:.3%} {k}" for k in ("in step()", "other threads"))
+            shares = ", ".join(f"{s / STEPS / STEP_SECONDS:.3%} in {where}" for where, s in result["seconds"].items())
             cold, sampled = result["cold"] * 1e6, result["sampled"] / STEPS
             print(f"rank {result['rank']}: {shares}; median step() {cold:.1f} µs; {sampled:.0%} of steps profiled")
 
