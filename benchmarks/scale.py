@@ -93,7 +93,6 @@ def views(url, jobs):
 
 async def disturbed(url, db, jobs):
     (sweep := db.with_name("sweep.log")).write_text(log())
-    backup = db.with_name("backup")
 
     def pages(_):
         for job in jobs[:8]:
@@ -102,15 +101,15 @@ async def disturbed(url, db, jobs):
     chores = {
         "dashboard views": pages,
         "an import": lambda n: command("import", sweep, "--workload", f"swept{n}", "--action", "default", "--url", url),
-        "a backup": lambda _: (command("backup", backup, "--db", db), backup.unlink()),
+        "a backup": lambda n: command("backup", db.with_name(f"backup{n}"), "--db", db),
     }
     for name, chore in chores.items():
         ratios, started = [], time.perf_counter()
-        for turn in range(3):
+        for turn in range(TURNS):
             calm = await drive([url], jobs[:64], 64, 1, asyncio.sleep(2))
             busy = await drive([url], jobs[:64], 64, 1, asyncio.to_thread(chore, turn))
             ratios.append(busy.decision_p99 / calm.decision_p99)
-        print(f"during {name} ({(time.perf_counter() - started) / 3 - 2:.1f} s): {median(ratios):.2f} × the p99")
+        print(f"during {name} ({(time.perf_counter() - started) / TURNS - 2:.1f} s): {median(ratios):.2f} × the p99")
 
 
 async def main():

@@ -53,10 +53,10 @@ def copy(
     to: Annotated[str, Argument(help="An empty PostgreSQL database, or a new file.")], db: Db = DEFAULT_DB
 ) -> None:
     """Copy the database, as when moving from SQLite to PostgreSQL."""
+    os.nice(10)  # A service on this machine has jobs waiting for it.
     from service.storage.location import locate
     from service.storage.transfer import transfer
 
-    os.nice(10)  # A service on this machine has jobs waiting for it.
     with progress("Copying", None) as advance:
         transfer(db, to, advance)
     print(f"Copied {locate(db)} to {locate(to)}.")

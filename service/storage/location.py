@@ -95,4 +95,5 @@ def _set_up_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.execute("PRAGMA synchronous = FULL")
     connection.execute("PRAGMA cache_size = -16000")
     connection.execute("PRAGMA wal_autocheckpoint = 4000")  # Pages. Each checkpoint rewrites the same busy few.
-    connection.execute("PRAGMA journal_size_limit = 16777216")  # The log shrinks again after a long backup.
+    # The log grows during a backup. Shrinking it holds up a commit, so it is left alone up to this size.
+    connection.execute(f"PRAGMA journal_size_limit = {2**28}")

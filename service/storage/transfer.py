@@ -1,8 +1,10 @@
 """Copies a whole database from one snapshot of it: a backup, a restore, or a move between SQLite and PostgreSQL."""
 
 import os
-from collections.abc import Callable
-from contextlib import closing
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -49,7 +51,7 @@ def _write_file(original: Database, path: Path, on_progress: Callable[[], object
         _copy_rows(original, str(path), on_progress)
         return
     # Unlike SQLite's stepped backup, which starts again at every write, this reads one snapshot.
-    with original.transaction("SELECT 1") as connection:
+    with _synced_as_it_grows(path), original.transaction("SELECT 1") as connection:
         connection.exec_driver_sql("VACUUM INTO ?", (str(path),))
 
 
@@ -64,6 +66,25 @@ def _copy_rows(original: Database, target: str, on_progress: Callable[[], object
             for chunk in rows.mappings().partitions():
                 writing.connection.execute(insert(table), [dict(row) for row in chunk])
                 on_progress()
+
+
+@contextmanager
+def _synced_as_it_grows(path: Path) -> Iterator[None]:
+    """One sync of the whole file at the end would hold up the service's commits for as long as it took."""
+
+    def sync() -> None:
+        while not done.wait(0.01):
+            _sync(path)
+
+    done = threading.Event()
+    path.touch()
+    with ThreadPoolExecutor(1) as thread:
+        syncing = thread.submit(sync)
+        try:
+            yield
+        finally:
+            done.set()
+    syncing.result()
 
 
 def _sync(path: Path) -> None:
