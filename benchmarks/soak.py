@@ -17,8 +17,8 @@ async def main():
         async def watch():
             sizes = []
             for _ in range(60):
-                sizes.append(wal.stat().st_size)
                 await asyncio.gather(asyncio.sleep(1), asyncio.to_thread(view, url, "/"))
+                sizes.append(wal.stat().st_size)
             return max(sizes)
 
         print("| minute | cycles a second | memory, MB | largest WAL, MB |\n|---|---|---|---|")

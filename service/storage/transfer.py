@@ -1,10 +1,9 @@
 """Copies a whole database from one snapshot of it: a backup, a restore, or a move between SQLite and PostgreSQL."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+import time
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,6 +15,7 @@ from service.storage.schema import metadata
 from tuner.errors import InvalidInputError, UnavailableError
 
 _ROWS_AT_ONCE = 5000
+_STEP_SECONDS = 0.004
 
 
 def transfer(source: str, target: str, on_progress: Callable[[], object] = lambda: None) -> None:
@@ -51,7 +51,8 @@ def _write_file(original: Database, path: Path, on_progress: Callable[[], object
         _copy_rows(original, str(path), on_progress)
         return
     # Unlike SQLite's stepped backup, which starts again at every write, this reads one snapshot.
-    with _synced_as_it_grows(path), original.transaction("SELECT 1") as connection:
+    with original.transaction("SELECT 1") as connection:
+        connection.connection.set_progress_handler(_pacer(path), 200)
         connection.exec_driver_sql("VACUUM INTO ?", (str(path),))
 
 
@@ -68,23 +69,19 @@ def _copy_rows(original: Database, target: str, on_progress: Callable[[], object
                 on_progress()
 
 
-@contextmanager
-def _synced_as_it_grows(path: Path) -> Iterator[None]:
-    """One sync of the whole file at the end would hold up the service's commits for as long as it took."""
+def _pacer(path: Path) -> Callable[[], None]:
+    """Syncs a growing file in small steps, and rests the disk between. The service's commits wait for the same disk."""
+    due = 0.0
 
-    def sync() -> None:
-        while not done.wait(0.01):
+    def pace() -> None:
+        nonlocal due
+        if (started := time.monotonic()) > due:
             _sync(path)
+            time.sleep(time.monotonic() - started)
+            due = time.monotonic() + _STEP_SECONDS
 
-    done = threading.Event()
     path.touch()
-    with ThreadPoolExecutor(1) as thread:
-        syncing = thread.submit(sync)
-        try:
-            yield
-        finally:
-            done.set()
-    syncing.result()
+    return pace
 
 
 def _sync(path: Path) -> None:
