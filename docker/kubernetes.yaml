@@ -64,4 +64,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce] # Block storage: SQLite is not safe on a network file system.
         resources:
-          requests: {storage: 20Gi}
+          requests: {storage: 100Gi} # About 4 GB for each job that runs all the time.
