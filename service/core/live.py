@@ -63,6 +63,10 @@ class Cache:
         self._bytes -= size
         return live
 
+    def unsaved(self) -> list[str]:
+        """Those with a log to replay since their snapshot, the latest first."""
+        return [id_ for id_, (live, _) in reversed(self._held.items()) if live.tail_seconds]
+
     def put(self, live: Live) -> None:
         self._held[live.record.id] = live, (size := live.size_bytes())
         self._bytes += size

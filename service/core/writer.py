@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -46,7 +47,7 @@ class Writer:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """At the end, a transaction under way has a moment to finish. Nobody is waiting for it any more."""
+        """At the end, the thread has a moment to finish. No caller is waiting for it any more."""
         self._loop = asyncio.get_running_loop()
         thread = threading.Thread(target=self._work, name="writer", daemon=True)
         thread.start()
@@ -77,7 +78,21 @@ class Writer:
             if group := [waiting for waiting in taken if waiting and not waiting.future.done()]:
                 self._loop.call_soon_threadsafe(_answer, self._serve(group))
             if None in taken:
+                with suppress(TunerError):
+                    self._save_latest()
                 return
+
+    def _save_latest(self) -> None:
+        """Their jobs will all be back at once after a restart, and a snapshot loads far faster than a log."""
+        ids, deadline = self._cache.unsaved(), time.monotonic() + FAREWELL_SECONDS / 2
+        while ids and time.monotonic() < deadline:
+            some, ids = ids[:64], ids[64:]
+            with self._database.write() as store:
+                session = Session(store, self._cache, self._max_workloads)
+                session.take(some)
+                for live in session.taken.values():
+                    session.snapshot(live)
+                session.flush()
 
     def _serve(self, group: list[Waiting]) -> Results:
         try:

@@ -66,12 +66,17 @@ def test_twenty_kills_under_load_lose_nothing_that_was_acknowledged(tmp_path):
             assert policies.dump(live.load(store, record).policy) == policies.dump(unbroken.policy)
 
 
-def test_sigterm_leaves_one_whole_file(tmp_path, workload):
+def test_sigterm_leaves_one_whole_file_with_no_log_to_replay(tmp_path, workload):
     with serving(tmp_path / "tuner.db") as (process, url), Client(url) as client:
-        client.decide(workload, "allreduce", MIB)
+        client.reward(client.decide(workload, "allreduce", MIB).id, time_us=5)
+        learned = client.inspect(workload)
         process.send_signal(signal.SIGTERM)
         process.wait(timeout=60)
     assert [path.name for path in tmp_path.iterdir()] == ["tuner.db"]
+    with closing(sqlite3.connect(tmp_path / "tuner.db", isolation_level=None)) as connection:
+        connection.execute("DELETE FROM rewards")
+    with Server(str(tmp_path / "tuner.db")).in_background() as url, Client(url) as client:
+        assert client.inspect(workload) == learned
 
 
 def test_a_failed_commit_is_a_503_and_leaves_no_trace_in_memory(db, client, workload):

@@ -12,7 +12,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import func, select
 
-from service.core import session
+from service.core import live, session
 from service.server import Server
 from service.storage.database import Database
 from service.storage.schema import metadata
@@ -111,6 +111,7 @@ def test_pruning_bounds_the_log_and_keeps_what_was_learned_and_what_can_still_be
     new_db, workload, monkeypatch
 ):
     db, now = new_db(), time.time_ns()
+    monkeypatch.setattr(live.Cache, "unsaved", lambda _: [])  # As after a crash, the policy needs the old log.
 
     def days_ago(days):
         monkeypatch.setattr(session, "time", SimpleNamespace(time_ns=lambda: now - days * DAY_NS))
