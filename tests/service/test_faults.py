@@ -3,10 +3,10 @@
 import json
 import os
 import resource
-import select
 import signal
 import sqlite3
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
@@ -50,18 +50,21 @@ def test_a_full_disk(tmp_path, workload):
 def test_the_reading_process_is_replaced_if_it_dies_and_ends_with_the_service(tmp_path, workload):
     def reader():
         (pid,) = (pid for pid in children(process) if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes())
-        return os.pidfd_open(pid)
+        return pid
+
+    def runs(pid):
+        with suppress(OSError):
+            return bool(Path(f"/proc/{pid}/cmdline").read_bytes())  # It is empty once the process has ended.
+        return False
 
     with serving(tmp_path / "db") as (process, url), Client(url, timeout=60) as client:
         client.decide(workload, "allreduce", MIB)
         with pytest.raises(NotFoundError):
             client.inspect("nobody")
-        signal.pidfd_send_signal(first := reader(), signal.SIGKILL)
+        os.kill(reader(), signal.SIGKILL)
         assert client.inspect(workload)["decisions"] == 1
-        second = reader()
-    for descriptor in (first, second):
-        assert select.select([descriptor], [], [], 60)[0]
-        os.close(descriptor)
+        assert runs(second := reader())
+    assert any(time.sleep(0.05) or not runs(second) for _ in range(1200))
 
 
 def test_a_locked_database(db, url, client, workload):
