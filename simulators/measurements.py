@@ -3,7 +3,7 @@
 import csv
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TextIO
 
@@ -81,10 +81,10 @@ class Measurement(NamedTuple):
         """The one action that this is a time for, if there is one."""
         return _action(self.label, self.shape.collective, self.ran) if self.size_bytes else None
 
-    def cells(self) -> tuple[object, ...]:
-        """In the order of `COLUMNS`."""
+    def cells(self, escape: Callable[[str], str] = str) -> tuple[object, ...]:
+        """In the order of `COLUMNS`. `escape` is for the text that came from a user's file."""
         forced = *self.label.columns, self.label.channels
-        return self.dataset, *self.shape, self.size_bytes, *forced, self.run, self.time_us
+        return escape(self.dataset), *self.shape, self.size_bytes, *forced, escape(self.run), self.time_us
 
 
 @lru_cache(maxsize=1024)
@@ -131,7 +131,7 @@ def only(
 def write_csv(measurements: Iterable[Measurement], file: TextIO) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(COLUMNS)
-    writer.writerows(m._replace(dataset=_inert(m.dataset), run=_inert(m.run)).cells() for m in measurements)
+    writer.writerows(m.cells(_inert) for m in measurements)
 
 
 def _inert(text: str) -> str:

@@ -51,7 +51,7 @@ def refusal(error: Exception) -> Response:
             return _reply(error.status_code, Error(message=error.detail), error.headers)
         case UnavailableError():
             logger.error("%s", error)
-            return _reply(503, Error(message=str(error)), {"Retry-After": "1"})
+            return _reply(503, Error(message=str(error)))
     return _reply(_STATUSES.get(type(error), 422), Error(message=str(error)))
 
 
@@ -62,4 +62,4 @@ def _field(location: list[str | int]) -> str:
 
 
 def _reply(status: int, error: Error, headers: Mapping[str, str] | None = None) -> Response:
-    return JSONResponse(error.model_dump(), status, headers)
+    return JSONResponse(error.model_dump(), status, {"Retry-After": "1"} if status == 503 else headers)

@@ -23,7 +23,6 @@ CALL_BYTES = 12 * 2**10
 _OPEN = frozenset(("/healthz", "/docs", "/openapi.json"))
 _FOR_JOBS = frozenset((*JOB_ROUTES, "/metrics"))
 _URGENT = frozenset(("/metrics", "/v1/controls"))  # These have some more room, to see an overload and act on it.
-_SOON = {"Retry-After": "1"}
 _LOOPBACK = re.compile(rb"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 
 Headers = dict[bytes, bytes]
@@ -65,7 +64,7 @@ class Gate:
             await app(scope, charged if chunked else receive, watched)
         except asyncio.CancelledError:  # uvicorn has waited long enough to shut down, and would send a 500.
             if not status:
-                await refusal(HTTPException(503, "the service is shutting down", _SOON))(scope, receive, watched)
+                await refusal(HTTPException(503, "the service is shutting down"))(scope, receive, watched)
         finally:
             self._charged -= charge
             self._metrics.count_request(path, status or 500, time.perf_counter() - started)
@@ -90,7 +89,7 @@ class Gate:
 
     def _charge(self, path: str, cost: int) -> int:
         if self._charged + cost > BUDGET_BYTES + MAX_BODY_BYTES * (path in _URGENT):
-            raise HTTPException(503, "the service is overloaded: try again shortly", _SOON)
+            raise HTTPException(503, "the service is overloaded: try again shortly")
         self._charged += cost
         return cost
 

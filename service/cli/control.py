@@ -38,7 +38,7 @@ def control(
             id_ or "fleet": client.control(what, id_, action=action, collective=collective, size_bytes=size_bytes)
             for id_ in ids
         }
-        above = client.fleet() if workload else None
+        above = client.fleet() if workload and not as_json else None
     if as_json:
         print_json(results)
         return

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Annotated
 
@@ -32,10 +32,9 @@ def log(
 def _at_step(lines: Iterable[Json], step: int) -> Iterator[Json]:
     """The last call of each launch that took effect by then."""
     calls: dict[tuple[str, str], list[Json]] = {}
-    for line in lines:
-        if (key := re.fullmatch(r"(.*)/step-([0-9]+)", line["key"] or "")) and int(key[2]) <= step:
-            call = calls.get(launch := (line["workload"], key[1]), [])
-            calls[launch] = [*(other for other in call if other["key"] == line["key"]), line]
+    for (workload, key), call in groupby(lines, lambda line: (line["workload"], line["key"] or "")):
+        if (named := re.fullmatch(r"(.*)/step-([0-9]+)", key)) and int(named[2]) <= step:
+            calls[workload, named[1]] = list(call)
     return chain.from_iterable(calls.values())
 
 

@@ -107,7 +107,7 @@ def _start(index: int) -> int:
 def _asked(live: Live, collective: Collective) -> list[int]:
     """The buckets in use, measured or not."""
     series = live.policy.evidence.get(collective)
-    return [index for index, bucket in series.buckets.items() if bucket.demands or bucket.cells] if series else []
+    return [index for index, bucket in series.buckets.items() if bucket.known()] if series else []
 
 
 def _refuse_rivals(found: Sequence[Evidence], lives: Sequence[Live], fleet: Controls) -> None:

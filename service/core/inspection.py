@@ -53,7 +53,7 @@ def inspect(live: Live, fleet: Controls) -> Findings:
         _size(live, fleet, collective, appraisal, index)
         for collective, appraisal in appraisals.items()
         for index, bucket in sorted(appraisal.series.buckets.items())
-        if bucket.demands or bucket.cells
+        if bucket.known()
     ]
     runs = sum(action.rewards for size in sizes for action in size.actions)
     return Findings(

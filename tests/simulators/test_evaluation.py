@@ -33,16 +33,20 @@ def simulated_log(logger, seed, count=600):
 
 
 @pytest.mark.parametrize(
-    ("logger", "make"),
+    ("logger", "make", "widest"),
     [
-        (settings(name="epsilon_greedy", epsilon=0.5), lambda: fixed(lambda _: Action.RING_LL)),
-        (settings(name="epsilon_greedy", epsilon=0.6), lambda: learning(settings(name="textbook", step_size=0.01))),
-        (settings(name="textbook", step_size=0.003), lambda: fixed(lambda _: Action.DEFAULT)),
-        (settings(name="default"), lambda: fixed(lambda _: Action.TREE_SIMPLE)),
+        (settings(name="epsilon_greedy", epsilon=0.5), lambda: fixed(lambda _: Action.RING_LL), 0.14),
+        (
+            settings(name="epsilon_greedy", epsilon=0.6),
+            lambda: learning(settings(name="textbook", step_size=0.01)),
+            0.12,
+        ),
+        (settings(name="textbook", step_size=0.003), lambda: fixed(lambda _: Action.DEFAULT), 0.25),
+        (settings(name="default"), lambda: fixed(lambda _: Action.TREE_SIMPLE), 0.12),
     ],
     ids=["a rare action", "a policy", "default", "the learned table"],
 )
-def test_intervals_cover_the_truth_nine_times_in_ten_and_are_narrow(logger, make):
+def test_intervals_cover_the_truth_nine_times_in_ten_and_are_narrow(logger, make, widest):
     covered, widths = [], []
     for seed in range(60):
         log, truth = simulated_log(logger, seed)
@@ -57,7 +61,7 @@ def test_intervals_cover_the_truth_nine_times_in_ten_and_are_narrow(logger, make
         widths += [gain.high - gain.low for gain in gains]
     assert len(covered) > 56
     assert np.mean(covered, axis=0).min() >= 0.9
-    assert np.median(widths) < 0.25
+    assert np.median(widths) < widest
 
 
 @pytest.mark.parametrize(

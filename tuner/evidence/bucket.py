@@ -115,6 +115,10 @@ class Bucket:
         else:
             self.demands = [*(other for other in self.demands if other.mask != mask), Demand(mask, now)][-MASKS_KEPT:]
 
+    def known(self) -> bool:
+        """Whether it was asked for or measured, and is not only another workload's hint."""
+        return bool(self.demands or self.cells)
+
     def latest_mask(self, collective: Collective) -> Mask:
         """What jobs last allowed, or else the safe set. What was imported has no say."""
         return self.demands[-1].mask if self.demands else mask_of(collective)

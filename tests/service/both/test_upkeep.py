@@ -103,7 +103,7 @@ def summary(detail, log):
         "controls": {name: value for name, value in detail["controls"].items() if value},
         "leaders": [size["leader"] for size in detail["sizes"]],
         "measured": sum(measured.values()),
-        "log": [len(log), log[0]["id"], pytest.approx(sum(entry["time_us"] or 0 for entry in log), abs=1)],
+        "log": [len(log), log[0]["id"], pytest.approx(sum(entry["time_us"] or 0 for entry in log), abs=0.500001)],
     }
 
 
