@@ -21,7 +21,7 @@ lint: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml requirements.lock $(wildcard tuner/plugin/*.[ch])
+.venv/installed: pyproject.toml requirements.lock $(wildcard tuner/nccl_tuner/plugin/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements.lock --editable .
 	touch $@

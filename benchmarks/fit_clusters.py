@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from simulators.clusters import CLUSTERS
-from simulators.curves import Curve, fit
-from simulators.measurements import only
-from simulators.readers.measured import read_files
-from tuner.vocabulary import Action, Collective
+from nccl_tuner.vocabulary import Action, Collective
+from nccl_tuner_offline.clusters.builtin import CLUSTERS
+from nccl_tuner_offline.clusters.curves import Curve, fit
+from nccl_tuner_offline.formats.measured import read_files
+from nccl_tuner_offline.measurements import only
 
 TABLES = {
     "pcie": "a6000-4gpu",

@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 import numpy as np
 from pydantic_core import from_json, to_json
 
-from simulators.family import random_cluster
+from nccl_tuner import Workload
+from nccl_tuner_offline.clusters.family import random_cluster
 from tests.support import children, serving
-from tuner import Workload
 
 TOKEN = uuid.uuid4().hex
 _LENGTH = re.compile(rb"content-length: (\d+)")

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "../tuner/plugin/live.h"
+#include "../tuner/nccl_tuner/plugin/live.h"
 
 enum { SIZES = 1 << 16, PASSES = 200 };
 

@@ -6,8 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.simulators.perf_logs import DEBUG, log
-from tests.simulators.test_replay import debug_line, inspector_line
+from tests.offline.perf_logs import DEBUG, log
+from tests.offline.test_replay import debug_line, inspector_line
 from tests.support import COMMAND
 
 STEP = [("AllGather", 2**21 + 4096 * layer) for layer in range(48)] + [("AllReduce", 2**24), ("AllReduce", 4)]

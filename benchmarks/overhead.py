@@ -13,9 +13,9 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from nccl_tuner.plugin import library_path
 from tests.plugin.host import HERE, Host, compile_c
 from tests.support import ROOT, serving, torchrun
-from tuner.plugin import library_path
 
 STEPS, WARM_UP, STEP_SECONDS = 800, 100, 0.1
 
@@ -36,8 +36,8 @@ def lookups(folder):
 
 
 def rank_main(host_library, url):
+    from nccl_tuner import Hook
     from tests.hook.job import true_times
-    from tuner.hook import Hook
 
     hook, host, rank = Hook("overhead", url=url), Host(host_library), int(os.environ["RANK"])
     comms = [
@@ -73,7 +73,7 @@ def background_seconds():
 
 
 def tight_loop(host_library):
-    from tuner.hook import Hook
+    from nccl_tuner import Hook
 
     hook, host = Hook("overhead", epoch_steps=10_000), Host(host_library)
     for id_ in range(8):

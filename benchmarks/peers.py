@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from nccl_tuner.context import locate
 from tests.support import free_port
-from tuner.context import locate
 
 ACTIONS = ["default", "ring/ll", "ring/simple", "tree/ll", "tree/simple"]
 
@@ -56,7 +56,7 @@ def optuna_rate(storage, seconds):
 
 
 class _Peer:
-    """A tuner for `simulators.job.run`. Its reward is the log bandwidth, less that of the size's first run."""
+    """A tuner for a simulated job. Its reward is the log bandwidth, less that of the size's first run."""
 
     def __init__(self):
         self.firsts = {}

@@ -6,11 +6,11 @@ import tracemalloc
 
 import numpy as np
 
-from simulators.clusters import CLUSTERS
-from tuner import policies
-from tuner.context import Context
-from tuner.policies.default import DefaultPolicy
-from tuner.vocabulary import Collective
+from nccl_tuner.context import Context
+from nccl_tuner.learning import policies
+from nccl_tuner.learning.policies.default import DefaultPolicy
+from nccl_tuner.vocabulary import Collective
+from nccl_tuner_offline.clusters.builtin import CLUSTERS
 
 
 def cycles(policy, cluster, batch, count, rng):

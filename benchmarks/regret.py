@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.peers import Mabwiser, VowpalWabbit
-from simulators.family import random_cluster
-from simulators.job import run
-from simulators.report.blocks import Chart
-from simulators.report.charts import svg
-from simulators.scenarios import SCENARIOS, scenario
-from simulators.tuners import LocalTuner
-from tuner import policies
-from tuner.context import locate
-from tuner.evidence.appraisal import Appraisal, gain
+from nccl_tuner.context import locate
+from nccl_tuner.learning import policies
+from nccl_tuner.learning.evidence.appraisal import Appraisal, gain
+from nccl_tuner_offline.clusters.family import random_cluster
+from nccl_tuner_offline.reports.blocks import Chart
+from nccl_tuner_offline.reports.charts import svg
+from nccl_tuner_offline.simulation.job import run
+from nccl_tuner_offline.simulation.scenarios import SCENARIOS, scenario
+from nccl_tuner_offline.simulation.tuners import LocalTuner
 
 CONTENDERS = {
     "default policy": {"name": "default"},

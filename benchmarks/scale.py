@@ -16,11 +16,11 @@ from statistics import median
 import uvloop
 
 from benchmarks.load import TOKEN, Job, at_once, drive, megabytes, service, teach
-from service.records import DAY
-from service.storage.schema import metadata
-from tests.simulators.perf_logs import log
+from nccl_tuner import Client
+from nccl_tuner_service.records import DAY
+from nccl_tuner_service.storage.schema import metadata
+from tests.offline.perf_logs import log
 from tests.support import COMMAND, http
-from tuner import Client
 
 WORKLOADS, DECISIONS_EACH, TURNS = 10_000, 500, 5
 

@@ -15,8 +15,8 @@ import uvloop
 
 from benchmarks import ceiling, peers
 from benchmarks.load import TOKEN, Job, Result, at_once, drive, service, teach
+from nccl_tuner import Client
 from tests import postgres
-from tuner import Client
 
 TURNS, SECONDS = 5, 2
 

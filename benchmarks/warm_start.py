@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from simulators.disturbances import Noise, Stalls
-from simulators.family import random_cluster
-from simulators.job import Job, run
-from simulators.tuners import LocalTuner
-from tuner.policies.default import DefaultPolicy
+from nccl_tuner.learning.policies.default import DefaultPolicy
+from nccl_tuner_offline.clusters.family import random_cluster
+from nccl_tuner_offline.simulation.disturbances import Noise, Stalls
+from nccl_tuner_offline.simulation.job import Job, run
+from nccl_tuner_offline.simulation.tuners import LocalTuner
 
 
 def losses(cluster, swept, seeded, seed, rounds):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tuner.hook import Hook
+from nccl_tuner import Hook
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--steps", type=int, default=5000)

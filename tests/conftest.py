@@ -8,11 +8,11 @@ import uuid
 import pytest
 from hypothesis import settings
 
-from service.server import Server
+from nccl_tuner import Client, Workload
+from nccl_tuner.plugin import library_path
+from nccl_tuner_service.server import Server
 from tests.plugin.host import HERE, Host, compile_c
 from tests.postgres import running
-from tuner import Client, Workload
-from tuner.plugin import library_path
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")

@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 import typer.main
 
-from service.cli import app
+from nccl_tuner.client import DEFAULT_URL
+from nccl_tuner_service.cli import app
 from tests.support import ROOT, printed, serving
-from tuner.client import DEFAULT_URL
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 ALL_REDUCE_PERF = """
 import os
-from simulators.clusters import CLUSTERS
-from tests.simulators.perf_logs import DEBUG, log
-from tuner import Collective
+from nccl_tuner_offline.clusters.builtin import CLUSTERS
+from tests.offline.perf_logs import DEBUG, log
+from nccl_tuner import Collective
 
 forced = {name: os.environ[name] for name in ("NCCL_ALGO", "NCCL_PROTO") if name in os.environ}
 timings = CLUSTERS["pcie"].timings(Collective.ALLREDUCE)

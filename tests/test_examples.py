@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from service.storage.database import Database
+from nccl_tuner import Workload
+from nccl_tuner_service.storage.database import Database
 from tests.support import ROOT, free_port, torchrun
-from tuner import Workload
 
 
 def test_the_http_example_learns_between_launches_and_reports_wrong_data(url, client, workload):

@@ -22,11 +22,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from simulators.clusters import CLUSTERS
+from nccl_tuner import Hook, training
+from nccl_tuner.torch.adviser import Adviser
+from nccl_tuner.vocabulary import Collective
+from nccl_tuner_offline.clusters.builtin import CLUSTERS
 from tests.plugin.host import Host
-from tuner.hook import Hook, training
-from tuner.hook.adviser import Adviser
-from tuner.vocabulary import Collective
 
 CLUSTER = CLUSTERS["pcie"]
 

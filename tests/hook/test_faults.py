@@ -10,17 +10,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from nccl_tuner import Client
 from tests.hook.results import FAST_TREE, pairs
 from tests.plugin.host import costs_of
 from tests.support import MIB, serving
-from tuner import Client
 
 torch = pytest.importorskip("torch")
 
 import torch.distributed as dist  # noqa: E402
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook  # noqa: E402
 
-from tuner.hook import meetings, training  # noqa: E402
+from nccl_tuner.torch import meetings, training  # noqa: E402
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from tests.support import MIB
 
 torch = pytest.importorskip("torch")
 
+from nccl_tuner.torch import pytorch  # noqa: E402
 from tests.hook.job import true_times  # noqa: E402
-from tuner.hook import pytorch  # noqa: E402
 
 
 def details(client, workload):

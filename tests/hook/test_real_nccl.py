@@ -13,10 +13,10 @@ torch = pytest.importorskip("torch")
 
 import torch.distributed as dist  # noqa: E402
 
-from tuner.context import locate  # noqa: E402
-from tuner.hook import Hook  # noqa: E402
-from tuner.hook.objections import OLDEST_NCCL, VARIABLES  # noqa: E402
-from tuner.plugin.live import Plugin  # noqa: E402
+from nccl_tuner import Hook  # noqa: E402
+from nccl_tuner.context import locate  # noqa: E402
+from nccl_tuner.plugin.live import Plugin  # noqa: E402
+from nccl_tuner.torch.objections import OLDEST_NCCL, VARIABLES  # noqa: E402
 
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or torch.cuda.nccl.version() < OLDEST_NCCL, reason="needs a GPU and NCCL 2.28.3"

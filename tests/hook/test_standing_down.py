@@ -5,15 +5,15 @@ from datetime import timedelta
 
 import pytest
 
+from nccl_tuner import UnavailableError
+from nccl_tuner.plugin import library_path
 from tests.hook.results import FAST_TREE, pairs
 from tests.plugin.host import compile_c
 from tests.support import MIB
-from tuner import UnavailableError
-from tuner.plugin import library_path
 
 torch = pytest.importorskip("torch")
 
-from tuner.hook import training, vote  # noqa: E402
+from nccl_tuner.torch import training, vote  # noqa: E402
 
 
 def unbuilt():
@@ -121,7 +121,7 @@ def test_ranks_agree_after_a_restart_on_a_store_that_an_earlier_attempt_left_hal
 
 
 def test_a_script_run_without_a_launcher_trains_untuned():
-    script = "from tuner.hook import Hook\nwith Hook('alone') as hook: hook.step(); print(hook.active)"
+    script = "from nccl_tuner import Hook\nwith Hook('alone') as hook: hook.step(); print(hook.active)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "False\n")
     assert "nccl-tuner: standing down: the ranks could not find each other" in done.stderr

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../../tuner/plugin/live.h"
+#include "../../tuner/nccl_tuner/plugin/live.h"
 #include "host.h"
 
 enum { THREADS = 4, ENOUGH = 5000 };

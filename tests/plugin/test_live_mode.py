@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from nccl_tuner import Action, Collective
+from nccl_tuner.context import locate
+from nccl_tuner.plugin import live
 from tests.plugin.host import TIMES, costs_of
 from tests.support import MIB
-from tuner import Action, Collective
-from tuner.context import locate
-from tuner.plugin import live
 
 CELL = (Collective.ALLREDUCE, 20)
 TREE = {CELL: Action.TREE_SIMPLE}

@@ -12,7 +12,7 @@ from tests.support import ROOT
 @pytest.fixture(scope="module", params=["address,undefined", "thread"])
 def stress(request, tmp_path_factory):
     folder, flags = tmp_path_factory.mktemp("sanitized"), (f"-fsanitize={request.param}", "-fno-sanitize-recover=all")
-    sources = sorted((ROOT / "tuner" / "plugin").glob("*.c"))
+    sources = sorted((ROOT / "tuner" / "nccl_tuner" / "plugin").glob("*.c"))
     plugin = compile_c(folder / "plugin.so", *flags, "-shared", "-fvisibility=hidden", "-Wl,-z,nodelete", *sources)
     program = compile_c(folder / "stress", *flags, HERE / "stress.c", HERE / "host.c")
 

@@ -12,12 +12,12 @@ from urllib.parse import urlsplit
 import pytest
 import urllib3
 
-from service.api import gate
-from service.api.intake import MAX_BODY_BYTES
-from service.server import Server
+from nccl_tuner import Client, DeniedError
+from nccl_tuner.access import Tokens
+from nccl_tuner_service.api import gate
+from nccl_tuner_service.api.intake import MAX_BODY_BYTES
+from nccl_tuner_service.server import Server
 from tests.support import COMMAND, MIB, cli, http, serving
-from tuner import Client, DeniedError
-from tuner.access import Tokens
 
 JOB, ADMIN = "job-hunter2", "admin-hunter2"
 

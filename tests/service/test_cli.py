@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from nccl_tuner import Request
 from tests.support import MIB, cli, measured_table, printed
-from tuner import Request
 
 
 def test_the_demo_shows_a_gain_says_it_is_simulated_and_leaves_nothing_behind(tmp_path):

@@ -1,14 +1,14 @@
 import re
 from dataclasses import replace
 
-from service import dashboard
-from service.server import Server
-from simulators.clusters import CLUSTERS
-from simulators.disturbances import Drift, Noise
-from simulators.job import Job, run
-from simulators.tuners import RemoteTuner
+from nccl_tuner import Client, Collective
+from nccl_tuner_offline.clusters.builtin import CLUSTERS
+from nccl_tuner_offline.simulation.disturbances import Drift, Noise
+from nccl_tuner_offline.simulation.job import Job, run
+from nccl_tuner_offline.simulation.tuners import RemoteTuner
+from nccl_tuner_service.dashboard import pages as dashboard
+from nccl_tuner_service.server import Server
 from tests.support import MIB, http, rendered
-from tuner import Client, Collective
 
 PCIE = CLUSTERS["pcie"].timings(Collective.ALLREDUCE)
 HOSTILE = "<img src=x onerror=alert(1)>\"'&$x$"

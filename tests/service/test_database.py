@@ -3,8 +3,8 @@ from contextlib import closing
 
 import pytest
 
-from service.storage.database import Database
-from tuner import TunerError
+from nccl_tuner import TunerError
+from nccl_tuner_service.storage.database import Database
 
 
 def test_commits_are_durable(tmp_path):

@@ -9,11 +9,12 @@ from dataclasses import replace
 
 import pytest
 
-from service.core import live
-from service.server import Server
-from service.storage.database import Database
+from nccl_tuner import Client, Request, Reward, UnavailableError, Workload
+from nccl_tuner.learning import policies
+from nccl_tuner_service.core import live
+from nccl_tuner_service.server import Server
+from nccl_tuner_service.storage.database import Database
 from tests.support import MIB, serving
-from tuner import Client, Request, Reward, UnavailableError, Workload, policies
 
 REQUESTS = [Request("allreduce", 2**power) for power in range(14, 26)]
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nccl_tuner import InvalidInputError, NotFoundError, Request, Reward, Time
 from tests.plugin.host import costs_of
 from tests.support import MIB, cli
-from tuner import InvalidInputError, NotFoundError, Request, Reward, Time
 
 TIMES = {"default": 100, "ring/simple": 100, "ring/ll": 180, "tree/simple": 70, "tree/ll": 150}
 

@@ -16,10 +16,10 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from service.core import writer
-from service.server import Server
+from nccl_tuner import Client, NotFoundError, Request, UnavailableError
+from nccl_tuner_service.core import writer
+from nccl_tuner_service.server import Server
 from tests.support import COMMAND, MIB, children, cli, free_port, http, printed, serving
-from tuner import Client, NotFoundError, Request, UnavailableError
 
 REQUESTS = [Request("allreduce", MIB)] * 100
 

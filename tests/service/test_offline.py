@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from simulators.clusters import CLUSTERS
-from simulators.disturbances import Noise
-from simulators.job import Job, run
-from simulators.tuners import RemoteTuner
-from tests.simulators.perf_logs import DEBUG, log
+from nccl_tuner import Collective, Time, Workload
+from nccl_tuner_offline.clusters.builtin import CLUSTERS
+from nccl_tuner_offline.simulation.disturbances import Noise
+from nccl_tuner_offline.simulation.job import Job, run
+from nccl_tuner_offline.simulation.tuners import RemoteTuner
+from tests.offline.perf_logs import DEBUG, log
 from tests.support import MIB, cli, printed, rendered
-from tuner import Collective, Time, Workload
 
 PCIE = CLUSTERS["pcie"].timings(Collective.ALLREDUCE)
 

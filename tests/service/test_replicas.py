@@ -6,12 +6,13 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from service.core import live
-from service.server import Server
-from service.storage.database import Database
+from nccl_tuner import Client, Request, Reward, UnavailableError, Workload
+from nccl_tuner.learning import policies
+from nccl_tuner_service.core import live
+from nccl_tuner_service.server import Server
+from nccl_tuner_service.storage.database import Database
 from tests.postgres import running
 from tests.support import MIB, free_port, serving
-from tuner import Client, Request, Reward, UnavailableError, Workload, policies
 
 REQUESTS = [Request("allreduce", 2**power) for power in range(16, 22)]
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from service.server import Server
+from nccl_tuner_service.server import Server
 
 
 @pytest.fixture(scope="package", params=["sqlite", "postgres"])

@@ -5,9 +5,9 @@ from threading import Barrier
 
 import pytest
 
+from nccl_tuner import Client, KeyConflictError, Request, Reward
+from nccl_tuner.vocabulary import ACTIONS
 from tests.support import MIB, http
-from tuner import Client, KeyConflictError, Request, Reward
-from tuner.vocabulary import ACTIONS
 
 
 def at_once(url, copies, call):

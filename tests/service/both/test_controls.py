@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from nccl_tuner import InvalidInputError, NotFoundError, Request, Reward
 from tests.support import MIB, cli, printed
-from tuner import InvalidInputError, NotFoundError, Request, Reward
 
 SAFE = {"default", "ring/ll", "ring/simple", "tree/ll", "tree/simple"}
 

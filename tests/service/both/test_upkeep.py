@@ -12,12 +12,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import func, select
 
-from service.core import live, session
-from service.server import Server
-from service.storage.database import Database
-from service.storage.schema import metadata
+from nccl_tuner import Client, InvalidInputError, Request, Reward, Time, Workload
+from nccl_tuner_service.core import live, session
+from nccl_tuner_service.server import Server
+from nccl_tuner_service.storage.database import Database
+from nccl_tuner_service.storage.schema import metadata
 from tests.support import MIB, cli, printed, serving
-from tuner import Client, InvalidInputError, Request, Reward, Time, Workload
 
 REQUESTS = [Request("allreduce", 2**power) for power in range(14, 26)]
 FIRST_SCHEMA = Path(__file__).with_name("schema-1.sqlite")

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from nccl_tuner import InvalidInputError, NotFoundError, Request, Reward
 from tests.support import MIB, http
-from tuner import InvalidInputError, NotFoundError, Request, Reward
 
 
 def teach(client, workload, rounds=40, fast="tree/simple"):

@@ -1,0 +1,72 @@
+"""The options of `nccl-tuner simulate` and `nccl-tuner demo`."""
+
+import math
+from typing import Annotated
+
+from typer import Option
+
+from nccl_tuner.errors import InvalidInputError
+from nccl_tuner.vocabulary import Collective
+from nccl_tuner_service.cli import options
+
+
+def demo(as_json: options.JsonFlag = False) -> None:
+    """Start the service on a scratch database and tune a simulated job over HTTP."""
+    from tempfile import TemporaryDirectory
+
+    from nccl_tuner_service.server import Server
+
+    with TemporaryDirectory() as folder, Server(f"{folder}/demo.db").in_background() as url:
+        simulate(url=url, workload="demo", as_json=as_json)
+
+
+def simulate(
+    cluster: options.ClusterName = None,
+    table: options.Tables = None,
+    collective: options.CollectiveName = None,
+    action: options.ActionName = None,
+    nodes: options.Nodes = None,
+    ranks: options.Ranks = None,
+    dataset: options.Dataset = None,
+    sizes: Annotated[str | None, Option(help="Such as 64K,25M,1G. By default, all of the cluster's.")] = None,
+    rounds: Annotated[int, Option(min=1, max=100_000, help="Each round runs every size once.")] = 300,
+    noise: options.Noise = 0.02,
+    stalls: Annotated[float, Option(min=0, max=1, help="The share of times that read 2 to 10 times slow.")] = 0.002,
+    drift: Annotated[bool, Option("--drift", help="Halve the leading algorithm's speed in the middle third.")] = False,
+    delay: Annotated[int, Option(min=0, help="Rounds before a reward is sent.")] = 0,
+    policy: options.Policies = None,
+    seed: options.Seed = 0,
+    seeds: Annotated[int | None, Option(min=1, max=1000, help="Runs per policy: 1, or 8 when comparing.")] = None,
+    url: Annotated[str | None, Option(help="Use the service at this URL instead of a policy in this process.")] = None,
+    workload: Annotated[str | None, Option(help="With --url, the workload to teach. By default, a new one.")] = None,
+    report: options.Report = None,
+    as_json: options.JsonFlag = False,
+) -> None:
+    """Tune a job on a simulated cluster, or on measured times."""
+    from nccl_tuner_offline.clusters.builtin import SIZES
+    from nccl_tuner_offline.simulation.disturbances import Disturbance, Drift, Noise, Stalls, leading_family
+    from nccl_tuner_offline.simulation.job import Job
+    from nccl_tuner_service.cli import simulation, sources
+
+    if math.isnan(noise + stalls):
+        raise InvalidInputError("--noise and --stalls must be numbers")
+    if table and cluster:
+        raise InvalidInputError("give --cluster or --table, not both")
+    if not table and any((action, nodes, ranks, dataset)):
+        raise InvalidInputError("--action, --nodes, --ranks and --dataset are for a --table; a cluster has its own")
+    if workload and not url:
+        raise InvalidInputError("--workload needs --url")
+
+    wanted = [options.parse_size(text) for text in sizes.split(",")] if sizes else None
+    if table:
+        found = sources.measurements(table, collective, action, nodes, ranks, dataset=dataset)
+        source, timings = "measured times", simulation.measured(found, collective, nodes, ranks)
+    else:
+        model = sources.cluster(cluster or "pcie")
+        source = f"a model of {model.description}"
+        timings = model.timings(Collective(collective or "allreduce"), sorted(set(wanted or SIZES)))
+    disturbances: list[Disturbance] = [Noise(noise), Stalls(stalls)]
+    if drift:
+        disturbances.append(Drift(leading_family(timings), range(rounds // 3, 2 * rounds // 3)))
+    job = Job(timings, sorted(set(wanted or timings.sizes)), rounds, disturbances, delay)
+    simulation.Simulation(source, job, url, workload).show(policy or [], seed, seeds, as_json, report)

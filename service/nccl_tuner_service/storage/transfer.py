@@ -1,0 +1,92 @@
+"""Copies a whole database from one snapshot of it: a backup, a restore, or a move between SQLite and PostgreSQL."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from sqlalchemy import insert, select
+
+from nccl_tuner.errors import InvalidInputError, UnavailableError
+from nccl_tuner_service.storage.database import Database, sole_writer
+from nccl_tuner_service.storage.location import Sqlite, locate
+from nccl_tuner_service.storage.schema import metadata
+
+_ROWS_AT_ONCE = 5000
+_STEP_SECONDS = 0.004
+
+
+def transfer(source: str, target: str, on_progress: Callable[[], object] = lambda: None) -> None:
+    """The source may be in use. The target must be new or empty, and gets all of it or nothing."""
+    location = locate(target)
+    with closing(Database(source, guest=True)) as original:
+        if isinstance(location, Sqlite):
+            with sole_writer(location.path):
+                _create_file(original, location.path, on_progress)
+        else:
+            _copy_rows(original, target, on_progress)
+
+
+def _create_file(original: Database, path: Path, on_progress: Callable[[], object]) -> None:
+    # SQLite would apply a log that was left from another database to the new one.
+    if taken := [str(other) for other in (path, Path(f"{path}-wal")) if other.exists()]:
+        raise InvalidInputError(
+            f"files are never overwritten: choose another name, or move away {' with '.join(taken)}"
+        )
+    try:
+        with TemporaryDirectory(dir=path.parent, prefix=f".{path.name}-") as folder:
+            draft = Path(folder) / "draft"
+            _write_file(original, draft, on_progress)
+            _sync(draft)
+            draft.rename(path)
+        _sync(path.parent)
+    except OSError as error:
+        raise UnavailableError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _write_file(original: Database, path: Path, on_progress: Callable[[], object]) -> None:
+    if not isinstance(original.location, Sqlite):
+        _copy_rows(original, str(path), on_progress)
+        return
+    # Unlike SQLite's stepped backup, which starts again at every write, this reads one snapshot.
+    with original.transaction("SELECT 1") as connection:
+        connection.connection.set_progress_handler(_pacer(path), 200)
+        connection.exec_driver_sql("VACUUM INTO ?", (str(path),))
+
+
+def _copy_rows(original: Database, target: str, on_progress: Callable[[], object]) -> None:
+    if not original.current:
+        raise InvalidInputError(f"{original.location} has an older schema: serve it once with this version first")
+    with closing(Database(target)) as copy, original.read() as reading, copy.write() as writing:
+        for table in metadata.sorted_tables:
+            if writing.connection.execute(select(table).limit(1)).first():
+                raise InvalidInputError(f"{copy.location} is not empty, and is never overwritten")
+            rows = reading.connection.execute(select(table).execution_options(yield_per=_ROWS_AT_ONCE))
+            for chunk in rows.mappings().partitions():
+                writing.connection.execute(insert(table), [dict(row) for row in chunk])
+                on_progress()
+
+
+def _pacer(path: Path) -> Callable[[], None]:
+    """Syncs a growing file in small steps, and rests the disk between. The service's commits wait for the same disk."""
+    due = 0.0
+
+    def pace() -> None:
+        nonlocal due
+        if (started := time.monotonic()) > due:
+            _sync(path)
+            time.sleep(time.monotonic() - started)
+            due = time.monotonic() + _STEP_SECONDS
+
+    path.touch()
+    return pace
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

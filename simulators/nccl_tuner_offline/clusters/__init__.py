@@ -1,0 +1,1 @@
+"""Clusters to learn on without GPUs: NCCL's cost model, fitted curves and measured tables."""

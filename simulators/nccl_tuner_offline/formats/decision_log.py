@@ -1,0 +1,39 @@
+"""The service's log, as the JSON lines that `nccl-tuner log` prints."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pydantic import BaseModel, Field
+
+from nccl_tuner.context import Choice, Context
+from nccl_tuner.errors import InvalidInputError
+from nccl_tuner.vocabulary import MAX_SIZE_BYTES, Action, Collective, mask_of
+from nccl_tuner_offline.evaluation import Logged
+from nccl_tuner_offline.formats.files import Count, json_lines, lines, opened, validated
+from nccl_tuner_offline.measurements import Shape
+
+
+class _Line(BaseModel):
+    workload: str
+    nodes: Count
+    ranks: Count
+    collective: Collective
+    size_bytes: int = Field(ge=1, le=MAX_SIZE_BYTES)
+    allowed: tuple[str, ...]
+    action: Action
+    probability: float = Field(ge=1e-100, le=1)
+    time_us: float | None = Field(None, gt=0, le=1e30)
+
+
+def read_log(path: Path) -> Iterator[Logged]:
+    with opened(path) as file:
+        yield from entries(json_lines(lines(file)))
+
+
+def entries(records: Iterable[tuple[int, object]]) -> Iterator[Logged]:
+    for number, record in records:
+        line = validated(_Line, record, f"line {number}")
+        if line.action not in (mask := mask_of(line.collective, line.allowed)):
+            raise InvalidInputError(f"line {number}: {line.action} is not among the allowed actions")
+        choice = Choice(Context(line.collective, line.size_bytes, mask), line.action, line.probability)
+        yield Logged(line.workload, Shape(line.collective, line.nodes, line.ranks), choice, line.time_us)

@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+
+from nccl_tuner import Action, Collective, InvalidInputError
+from nccl_tuner.context import Choice, Context
+from nccl_tuner.learning import policies
+from nccl_tuner_offline.clusters.builtin import CLUSTERS
+from nccl_tuner_offline.evaluation import Logged, evaluate, fixed, learning
+from nccl_tuner_offline.formats.fixed_table import read_fixed_table
+from nccl_tuner_offline.measurements import Shape
+from nccl_tuner_offline.simulation.disturbances import Noise, Stalls
+from tests.plugin.host import costs_of
+
+ALLREDUCE = Collective.ALLREDUCE
+SHAPE, CLUSTER = Shape(ALLREDUCE, 1, 4), CLUSTERS["pcie"]
+MEAN_FACTOR = np.exp(0.05**2 / 2) * (1 + 0.005 * 5)  # Of the noise, and of stalls of 2 to 10 times.
+
+
+def settings(**fields):
+    return policies.SETTINGS.validate_python(fields)
+
+
+def simulated_log(logger, seed, count=600):
+    """Sizes wander within two buckets. Returns the log, and every action's true mean time for each entry."""
+    rng, policy = np.random.default_rng(seed), policies.create(logger)
+    sizes = (np.tile([2**20, 2**21], count // 2) * 2 ** rng.uniform(-0.4, 0.4, count)).astype(int).tolist()
+    timings, log = CLUSTER.timings(ALLREDUCE, sizes), []
+    factors = Stalls(0.005).measured(Noise(0.05).measured(np.ones(count), rng), rng)
+    for size, row, factor in zip(sizes, timings.times_us, factors, strict=True):
+        [choice] = policy.decide([Context(ALLREDUCE, size, timings.actions)], rng)
+        policy.learn(choice, time_us := row[timings.actions.index(choice.action)] * factor)
+        log.append(Logged("w", SHAPE, choice, time_us))
+    return log, timings.times_us * MEAN_FACTOR
+
+
+@pytest.mark.parametrize(
+    ("logger", "make", "widest"),
+    [
+        (settings(name="epsilon_greedy", epsilon=0.5), lambda: fixed(lambda _: Action.RING_LL), 0.14),
+        (
+            settings(name="epsilon_greedy", epsilon=0.6),
+            lambda: learning(settings(name="textbook", step_size=0.01)),
+            0.12,
+        ),
+        (settings(name="textbook", step_size=0.003), lambda: fixed(lambda _: Action.DEFAULT), 0.25),
+        (settings(name="default"), lambda: fixed(lambda _: Action.TREE_SIMPLE), 0.12),
+    ],
+    ids=["a rare action", "a policy", "default", "the learned table"],
+)
+def test_intervals_cover_the_truth_nine_times_in_ten_and_are_narrow(logger, make, widest):
+    covered, widths = [], []
+    for seed in range(60):
+        log, truth = simulated_log(logger, seed)
+        target = make()
+        earned = (np.array([target(entry) for entry in log]) * truth).sum(axis=1)
+        true_gain = sum(entry.time_us for entry in log) / earned.sum() - 1
+        result = evaluate(log, make())
+        gains = result.self_normalised, result.doubly_robust
+        if not all(gains):
+            continue
+        covered.append([gain.low <= true_gain <= gain.high for gain in gains])
+        widths += [gain.high - gain.low for gain in gains]
+    assert len(covered) > 56
+    assert np.mean(covered, axis=0).min() >= 0.9
+    assert np.median(widths) < widest
+
+
+@pytest.mark.parametrize(
+    ("logger", "count", "reason"),
+    [
+        (settings(name="always_default"), 600, "never ran ring/ll"),
+        (settings(name="sweep", repeats=20), 600, "seldom chose"),
+        (settings(name="epsilon_greedy", epsilon=1), 40, "effective samples"),
+    ],
+)
+def test_it_declines_with_the_reason_where_the_log_cannot_tell(logger, count, reason):
+    result = evaluate(simulated_log(logger, 0, count)[0], fixed(lambda _: Action.RING_LL))
+    assert (result.self_normalised, result.doubly_robust) == (None, None)
+    assert any(reason in text for text in result.reasons)
+
+
+def test_a_log_without_rewards_is_declined():
+    log = [entry._replace(time_us=None) for entry in simulated_log(settings(name="default"), 0, 10)[0]]
+    assert "no decision" in evaluate(log, fixed(lambda _: Action.DEFAULT)).reasons[0]
+
+
+def test_a_table_is_judged_as_the_plugin_would_run_it(saved, load):
+    text = "\ufeff# c\r\nAllReduce, 100, 900, nvls, simple, 0, -1, -1\r\nallreduce,0,500,Tree,LL,-1,1,4 # why\r\n"
+    text += "allreduce,0,-1,ring,ll,0,2,-1\nallgather,0,-1,ring,ll,0,1,4\nallreduce,700,-1,tree,simple,0,-1,4,-1,-1\n"
+    choose, comm, mask = (
+        read_fixed_table(saved(text)),
+        load(text).create(nodes=1, ranks=4),
+        CLUSTER.topology.actions(ALLREDUCE),
+    )
+    for size in (1, 500, 501, 699, 700, 2**40):
+        action = choose(Logged("w", SHAPE, Choice(Context(ALLREDUCE, size, mask), Action.DEFAULT, 1), None))
+        assert comm.choose("allreduce", size, costs_of(["ring/simple", *mask[1:]]))[0] == action.replace(
+            "default", "ring/simple"
+        )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("#\nallreduce;0;5", "line 2: expected at least 8 fields with commas"),
+        ("allreduce,0,1E+06,ring,ll,0,1,4", "line 1: max_bytes must be a whole number"),
+        ("", "empty"),
+    ],
+)
+def test_a_table_that_the_plugin_refuses_is_refused_with_the_cause(saved, load, text, cause):
+    assert load(text).create() is None
+    with pytest.raises(InvalidInputError, match=cause):
+        read_fixed_table(saved(text))

@@ -1,0 +1,47 @@
+"""What a training job imports. It loads no web stack, no SQL and no numpy."""
+
+from nccl_tuner.client import Client, Decision, Request, Reward, Time
+from nccl_tuner.errors import (
+    BadReplyError,
+    DeniedError,
+    InvalidInputError,
+    KeyConflictError,
+    LostRankError,
+    NotFoundError,
+    TunerError,
+    UnavailableError,
+)
+from nccl_tuner.vocabulary import Action, Algorithm, Collective, Outcome, Protocol, Status
+from nccl_tuner.workload import Workload
+
+__all__ = [
+    "Action",
+    "Algorithm",
+    "BadReplyError",
+    "Client",
+    "Collective",
+    "Decision",
+    "DeniedError",
+    "InvalidInputError",
+    "KeyConflictError",
+    "LostRankError",
+    "NotFoundError",
+    "Outcome",
+    "Protocol",
+    "Request",
+    "Reward",
+    "Status",
+    "Time",
+    "TunerError",
+    "UnavailableError",
+    "Workload",
+]
+
+
+def __getattr__(name: str) -> object:
+    """`Hook` needs PyTorch, which is loaded only when it is asked for."""
+    if name == "Hook":
+        from nccl_tuner.torch import Hook
+
+        return Hook
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
