@@ -61,7 +61,7 @@ def test_a_workloads_id_follows_every_field_but_not_the_fingerprints_order():
 
 
 def test_importing_the_client_loads_no_heavy_stack():
-    loaded = subprocess.check_output([sys.executable, "-c", "import sys, tuner; print(*sys.modules)"], text=True)
+    loaded = subprocess.check_output([sys.executable, "-c", "import sys, nccl_tuner; print(*sys.modules)"], text=True)
     assert "nccl_tuner.client" in loaded.split()
     assert not {"fastapi", "starlette", "uvicorn", "sqlalchemy", "sqlite3", "pydantic", "numpy"} & set(loaded.split())
 

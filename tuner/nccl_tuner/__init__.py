@@ -1,5 +1,7 @@
 """What a training job imports. It loads no web stack, no SQL and no numpy."""
 
+from typing import TYPE_CHECKING
+
 from nccl_tuner.client import Client, Decision, Request, Reward, Time
 from nccl_tuner.errors import (
     BadReplyError,
@@ -14,6 +16,7 @@ from nccl_tuner.errors import (
 from nccl_tuner.vocabulary import Action, Algorithm, Collective, Outcome, Protocol, Status
 from nccl_tuner.workload import Workload
 
+# `Hook` is left out, so that `from nccl_tuner import *` works without PyTorch.
 __all__ = [
     "Action",
     "Algorithm",
@@ -37,11 +40,14 @@ __all__ = [
     "Workload",
 ]
 
+if TYPE_CHECKING:
+    from nccl_tuner.torch import Hook as Hook
+else:
 
-def __getattr__(name: str) -> object:
-    """`Hook` needs PyTorch, which is loaded only when it is asked for."""
-    if name == "Hook":
-        from nccl_tuner.torch import Hook
+    def __getattr__(name: str) -> object:
+        """`Hook` needs PyTorch, which is loaded only when it is asked for."""
+        if name == "Hook":
+            from nccl_tuner.torch import Hook
 
-        return Hook
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+            return Hook
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

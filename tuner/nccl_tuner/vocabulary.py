@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from enum import StrEnum
+from enum import Enum
 from functools import lru_cache
-from typing import Self
 
 from nccl_tuner.errors import InvalidInputError
 
@@ -14,21 +13,37 @@ MAX_SIZE_BYTES = 2**40
 MAX_RANKS = 2**24
 MAX_BATCH = 1024
 
+_LONGEST_QUOTE = 40  # Characters of a bad name that a message repeats.
 
-def _squash(name: str) -> str:
+
+class TextEnum(str, Enum):
+    """A member is its value in `str`, `format` and JSON. This is `enum.StrEnum`, which Python 3.10 lacks."""
+
+    def __str__(self) -> str:
+        return str.__str__(self)
+
+    def __format__(self, format_spec: str) -> str:
+        return str.__format__(self, format_spec)
+
+
+def _without_case_or_separators(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).lower()
 
 
-class _Name(StrEnum):
+class _Name(TextEnum):
     """Reads any letter case and NCCL's spellings: `AllReduce`, `all_reduce`, `CollNetChain`."""
 
     @classmethod
-    def _missing_(cls, value: object) -> Self:
-        wanted = re.sub(r"^collnet(?=/|$)", "collnetdirect", _squash(str(value)))
+    def _missing_(cls, value: object) -> _Name:
+        spelling = str(value)
+        wanted = _without_case_or_separators(spelling)
+        # Before NCCL had CollNetChain, CollNetDirect was called CollNet.
+        wanted = re.sub(r"^collnet(?=/|$)", "collnetdirect", wanted)
         for member in cls:
-            if _squash(member) == wanted:
+            if _without_case_or_separators(member) == wanted:
                 return member
-        raise InvalidInputError(f"unknown {cls.__name__.lower()} {str(value)[:40]!r}: expected {cls._expected()}")
+        kind = cls.__name__.lower()
+        raise InvalidInputError(f"unknown {kind} {spelling[:_LONGEST_QUOTE]!r}: expected {cls._expected()}")
 
     @classmethod
     def _expected(cls) -> str:
@@ -97,6 +112,10 @@ class Action(_Name):
         self.protocol = Protocol(protocol) if protocol else None
 
     @classmethod
+    def of(cls, algorithm: Algorithm, protocol: Protocol) -> Action:
+        return cls(f"{algorithm}/{protocol}")
+
+    @classmethod
     def _expected(cls) -> str:
         return f"default or algorithm/protocol, from {Algorithm._expected()} and {Protocol._expected()}"
 
@@ -113,9 +132,9 @@ def mask_of(collective: Collective, allowed: Iterable[str] | None = None) -> Mas
     LL128 is never assumed safe: forced where NCCL would not use it, it can return wrong data.
     """
     if allowed is None:
-        allowed = ("ring/ll", "ring/simple")
+        allowed = (Action.RING_LL, Action.RING_SIMPLE)
         if collective is Collective.ALLREDUCE:
-            allowed += ("tree/ll", "tree/simple")
+            allowed += (Action.TREE_LL, Action.TREE_SIMPLE)
     return mask_from(tuple(allowed))
 
 
@@ -125,14 +144,14 @@ def mask_from(allowed: tuple[str, ...]) -> Mask:
     return tuple(action for action in ACTIONS if action in wanted)
 
 
-class Outcome(StrEnum):
+class Outcome(TextEnum):
     """What a job reports when it has no measurement."""
 
     NOT_APPLIED = "not_applied"
     FAILED = "failed"
 
 
-class Control(StrEnum):
+class Control(TextEnum):
     """What an operator can order."""
 
     FREEZE = "freeze"
@@ -146,7 +165,7 @@ class Control(StrEnum):
     ON = "on"
 
 
-class Status(StrEnum):
+class Status(TextEnum):
     """What became of a reward."""
 
     APPLIED = "applied"

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -93,7 +93,7 @@ class Hook(Joinable):  # type: ignore[misc]
         """End tuning on every rank, and log a summary. Other ranks may go on training. It also runs at exit."""
         self._close(None)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Hook":
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
