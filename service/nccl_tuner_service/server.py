@@ -43,7 +43,7 @@ class Server:
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         reader = ProcessReader(self.database, dashboard.warm_up) if reads_apart else Reader(self.database)
         config = uvicorn.Config(
-            create_app(self.database, reader, tokens, keep_days, max_workloads),
+            create_app(self.database, reader, dashboard.routes(reader), tokens, keep_days, max_workloads),
             log_config=None,
             log_level="warning",
             access_log=False,

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import APIRouter, FastAPI, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import ASGIApp
@@ -19,7 +19,6 @@ from nccl_tuner_service.api.metrics import Metrics
 from nccl_tuner_service.core.reader import Reader
 from nccl_tuner_service.core.retention import keep_pruning
 from nccl_tuner_service.core.writer import Writer
-from nccl_tuner_service.dashboard import pages as dashboard
 from nccl_tuner_service.storage.database import Database
 
 DESCRIPTION = """
@@ -34,7 +33,9 @@ If the service has tokens, the job token opens decisions, rewards, export and me
 """
 
 
-def create_app(database: Database, reader: Reader, tokens: Tokens, keep_days: float, max_workloads: int) -> ASGIApp:
+def create_app(
+    database: Database, reader: Reader, pages: APIRouter, tokens: Tokens, keep_days: float, max_workloads: int
+) -> ASGIApp:
     """The application closes `database` and `reader` when it shuts down."""
     writer, metrics = Writer(database, max_workloads), Metrics()
 
@@ -60,7 +61,7 @@ def create_app(database: Database, reader: Reader, tokens: Tokens, keep_days: fl
     app.include_router(for_jobs := jobs.routes(writer, metrics))
     app.include_router(workloads.routes(writer, reader))
     app.include_router(controls.routes(writer, reader))
-    app.include_router(dashboard.routes(reader))
+    app.include_router(pages)
     _describe_tokens(app)
 
     @app.get("/healthz", tags=["monitoring"], openapi_extra={"security": []})
