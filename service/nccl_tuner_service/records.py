@@ -34,23 +34,38 @@ class DecisionId(NamedTuple):
 _DECISION_ID = re.compile("[0-9a-f]{16}-[0-9a-f]{14}")
 
 
-class LoggedDecision(NamedTuple):
+NO_DECISION = DecisionId("", 0)
+"""Stands for text that cannot be an id. It belongs to no workload."""
+
+
+@dataclass(slots=True)
+class Reward:
+    """What a job saw under a decision.
+
+    It arrives with exactly one of `time_us`, `outcome`, `busbw` and `algbw`. It is logged with a stamp, and with a
+    bandwidth turned into a time.
+    """
+
+    decision_id: DecisionId
+    time_us: float | None = None
+    outcome: Outcome | None = None
+    busbw: float | None = None
+    algbw: float | None = None
+    stamp: Stamp = 0
+
+
+@dataclass(slots=True)
+class LoggedDecision:
     id: DecisionId
     position: int
     """Its place among the requests of its call."""
     choice: Choice
+    reward: Reward | None = None
 
-
-class LoggedReward(NamedTuple):
-    decision: DecisionId
-    stamp: Stamp
-    time_us: float | None
-    outcome: Outcome | None
-
-
-class Entry(NamedTuple):
-    decision: LoggedDecision
-    reward: LoggedReward | None
+    @property
+    def call(self) -> Stamp:
+        """The stamp of the first decision of its call."""
+        return self.id.stamp - self.position
 
 
 class Answer(NamedTuple):

@@ -24,8 +24,8 @@ from nccl_tuner.vocabulary import (
 from nccl_tuner.workload import Workload
 from nccl_tuner_service.core.imports import Lesson
 from nccl_tuner_service.core.operations import Order
-from nccl_tuner_service.core.tuning import Question, Report
-from nccl_tuner_service.records import DecisionId, Imported
+from nccl_tuner_service.core.tuning import Question
+from nccl_tuner_service.records import NO_DECISION, DecisionId, Imported, Reward
 
 _PRINTABLE = r"^[^\x00-\x1f\x7f-\x9f]*$"
 
@@ -122,8 +122,8 @@ class RewardBody(Body):
             raise ValueError("give exactly one of busbw, algbw, time_us and outcome")
         return self
 
-    def report(self) -> Report:
-        return Report(DecisionId.parse(self.id), self.busbw, self.algbw, self.time_us, self.outcome)
+    def reward(self) -> Reward:
+        return Reward(DecisionId.parse(self.id) or NO_DECISION, self.time_us, self.outcome, self.busbw, self.algbw)
 
 
 class RewardsBody(Body):

@@ -28,15 +28,17 @@ def routes(writer: Writer, metrics: Metrics) -> APIRouter:
         logged: list[LoggedDecision] = await writer.submit(tuning.decide, question, [question.workload_id])
         metrics.decisions.inc(len(logged))
         return _json(
-            decisions=[{"id": str(i), "action": str(c.action), "probability": c.probability} for i, _, c in logged]
+            decisions=[
+                {"id": str(d.id), "action": str(d.choice.action), "probability": d.choice.probability} for d in logged
+            ]
         )
 
     @router.post("/rewards", response_model=replies.Results, responses=documented(413, 422))
     async def reward(body: RewardsBody) -> Response:
         """Report what was measured under earlier decisions, in any order. A decision's first reward is the one
         that counts, so a retry is safe."""
-        reports = [reward.report() for reward in body.rewards]
-        statuses = await writer.submit(tuning.reward, reports, {r.id.workload_id for r in reports if r.id})
+        reports = [reward.reward() for reward in body.rewards]
+        statuses = await writer.submit(tuning.reward, reports, {r.decision_id.workload_id for r in reports})
         metrics.count_rewards(statuses)
         return _json(results=[{"id": r.id, "status": str(s)} for r, s in zip(body.rewards, statuses, strict=True)])
 

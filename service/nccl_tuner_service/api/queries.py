@@ -42,7 +42,7 @@ def decisions(store: Store, workload_id: str, key: str | None, after: str | None
         entries = store.entries_of(answers[0])
     else:
         raise NotFoundError(f"key: {key!r} has not been answered for this workload")
-    calls = [entry.decision.id.stamp - entry.decision.position for entry in entries]
+    calls = [entry.call for entry in entries]
     keys = store.keys(workload_id, min(calls), max(calls)) if calls else {}
     return Log(decisions=[LoggedDecision.of(entry, keys.get(call)) for entry, call in zip(entries, calls, strict=True)])
 

@@ -12,7 +12,7 @@ from nccl_tuner_service import records
 from nccl_tuner_service.controls import Controls
 from nccl_tuner_service.core.export import LaunchChoice, Row
 from nccl_tuner_service.core.inspection import Findings, SizeView
-from nccl_tuner_service.records import Entry, Stamp, WorkloadRecord
+from nccl_tuner_service.records import Stamp, WorkloadRecord
 
 
 class Reply(BaseModel):
@@ -120,8 +120,8 @@ class LoggedDecision(Decision):
     outcome: Outcome | None
 
     @classmethod
-    def of(cls, entry: Entry, key: str | None) -> Self:
-        (id_, _, (context, action, probability)), reward = entry
+    def of(cls, entry: records.LoggedDecision, key: str | None) -> Self:
+        id_, (context, action, probability), reward = entry.id, entry.choice, entry.reward
         return cls(
             id=str(id_),
             action=action,

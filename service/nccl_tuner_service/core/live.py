@@ -93,10 +93,10 @@ def load(store: Store, record: WorkloadRecord, cached: Live | None = None) -> Li
 def replay(store: Store, live: Live, after: Stamp) -> None:
     """Show the policy the log after a stamp, in order."""
     decided, rewarded = store.tail(live.record.id, after)
-    events = {decision.id.stamp: (decision, None) for decision, _ in decided} | {
-        reward.stamp: (decision, reward) for decision, reward in rewarded if reward
+    events = {decision.id.stamp: (decision, None) for decision in decided} | {
+        decision.reward.stamp: (decision, decision.reward) for decision in rewarded if decision.reward
     }
-    live.expect(decision for decision, reward in decided if not reward)
+    live.expect(decision for decision in decided if not decision.reward)
     for _, (decision, reward) in sorted(events.items()):
         if reward is None:
             live.policy.record(decision.choice)

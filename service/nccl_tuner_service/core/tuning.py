@@ -18,7 +18,7 @@ from nccl_tuner_service.controls import Rule, rule
 from nccl_tuner_service.core.live import Live
 from nccl_tuner_service.core.session import Session
 from nccl_tuner_service.limits import EXPIRY_DAYS
-from nccl_tuner_service.records import DAY, Answer, DecisionId, LoggedDecision, LoggedReward
+from nccl_tuner_service.records import DAY, Answer, DecisionId, LoggedDecision, Reward
 
 _rng = np.random.default_rng()
 
@@ -34,19 +34,9 @@ class Question(NamedTuple):
         return hashlib.blake2b(text.encode(), digest_size=16).digest()
 
 
-class Report(NamedTuple):
-    """Exactly one field after `id` is set."""
-
-    id: DecisionId | None
-    """None if what was sent cannot be an id."""
-    busbw: float | None = None
-    algbw: float | None = None
-    time_us: float | None = None
-    outcome: Outcome | None = None
-
-    def time(self, context: Context, ranks: int) -> float | None:
-        algbw = self.busbw / bus_factor(context.collective, ranks) if self.busbw else self.algbw
-        return time_from_algbw(context.size_bytes, algbw) if algbw else self.time_us
+def _time_us(reward: Reward, context: Context, ranks: int) -> float | None:
+    algbw = reward.busbw / bus_factor(context.collective, ranks) if reward.busbw else reward.algbw
+    return time_from_algbw(context.size_bytes, algbw) if algbw else reward.time_us
 
 
 def decide(session: Session, questions: Sequence[Question]) -> list[list[LoggedDecision] | KeyConflictError]:
@@ -85,7 +75,7 @@ def decide(session: Session, questions: Sequence[Question]) -> list[list[LoggedD
             return drawn
         if answer.digest != question.digest():
             return KeyConflictError(f"key: {key!r} was already answered for different requests")
-        return fresh.get(answer) or [entry.decision for entry in store.entries_of(answer)]
+        return fresh.get(answer) or store.entries_of(answer)
 
     results = [serve(question) for question in questions]
     store.add_decisions(log)
@@ -93,29 +83,29 @@ def decide(session: Session, questions: Sequence[Question]) -> list[list[LoggedD
     return results
 
 
-def reward(session: Session, calls: Sequence[Sequence[Report]]) -> list[list[Status]]:
-    entries = _entries(session, (report.id for reports in calls for report in reports if report.id))
+def reward(session: Session, calls: Sequence[Sequence[Reward]]) -> list[list[Status]]:
+    entries = _entries(session, (report.decision_id for reports in calls for report in reports))
     oldest = session.now - EXPIRY_DAYS * DAY
-    log: list[LoggedReward] = []
+    log: list[Reward] = []
 
-    def apply(report: Report) -> Status:
-        id_ = report.id
-        if id_ is None or (live := session.taken.get(id_.workload_id)) is None or live.record.deleted:
+    def apply(report: Reward) -> Status:
+        id_ = report.decision_id
+        if (live := session.taken.get(id_.workload_id)) is None or live.record.deleted:
             return Status.UNKNOWN
         if (entry := entries.get(id_)) is None:  # If it is old enough, it may have been pruned.
             return Status.EXPIRED if live.record.since < id_.stamp < oldest else Status.UNKNOWN
-        choice, rewarded = entry
+        choice = entry.choice
         # Wrong data matters however late it is found, so this does not depend on the status.
         if report.outcome is Outcome.FAILED:
             _withhold(session, live, choice)
-        if rewarded:
+        if entry.reward:
             return Status.DUPLICATE
         if id_.stamp < oldest or id_.stamp < live.record.since:
             return Status.EXPIRED
-        time_us = report.time(choice.context, live.record.workload.ranks)
+        time_us = _time_us(report, choice.context, live.record.workload.ranks)
         _learn(session, live, choice, time_us)
-        log.append(LoggedReward(id_, session.stamp(live), time_us, report.outcome))
-        entries[id_] = choice, True
+        entry.reward = Reward(id_, time_us, report.outcome, stamp=session.stamp(live))
+        log.append(entry.reward)
         return Status.APPLIED
 
     results = [[apply(report) for report in reports] for reports in calls]
@@ -123,17 +113,17 @@ def reward(session: Session, calls: Sequence[Sequence[Report]]) -> list[list[Sta
     return results
 
 
-def _entries(session: Session, ids: Iterable[DecisionId]) -> dict[DecisionId, tuple[Choice, bool]]:
+def _entries(session: Session, ids: Iterable[DecisionId]) -> dict[DecisionId, LoggedDecision]:
     """What each of these decisions was, and whether it has a reward."""
     found, older = {}, defaultdict(list)
     for id_ in ids:
         if live := session.taken.get(id_.workload_id):
             if decision := live.awaited.pop(id_.stamp, None):
-                found[id_] = decision.choice, False
+                found[id_] = decision
             else:
                 older[id_.workload_id].append(id_.stamp)
     for workload_id, stamps in older.items():
-        found |= {d.id: (d.choice, bool(reward)) for d, reward in session.store.entries(workload_id, stamps)}
+        found |= {d.id: d for d in session.store.entries(workload_id, stamps)}
     return found
 
 

@@ -12,7 +12,8 @@ from fastapi.responses import HTMLResponse
 from nccl_tuner.client import Json
 from nccl_tuner.context import locate
 from nccl_tuner.learning.evidence.bucket import moved
-from nccl_tuner_offline.reports.blocks import Block, Chart, Heading, Link, Table, size
+from nccl_tuner_offline.reports.blocks import Block, Chart, Heading, Link, Table
+from nccl_tuner_offline.units import size
 from nccl_tuner_service import views
 from nccl_tuner_service.api import queries
 from nccl_tuner_service.api.bodies import Name, Text
@@ -21,7 +22,7 @@ from nccl_tuner_service.controls import Controls
 from nccl_tuner_service.core.inspection import overall_gain
 from nccl_tuner_service.core.live import DamagedError, existing, load
 from nccl_tuner_service.core.reader import Reader
-from nccl_tuner_service.records import Entry, Stamp, WorkloadRecord
+from nccl_tuner_service.records import LoggedDecision, Stamp, WorkloadRecord
 from nccl_tuner_service.storage.store import Store
 
 PAGE = 25
@@ -129,7 +130,7 @@ def _collectives(detail: Json) -> Iterator[Block]:
         yield views.sizes(sizes)
 
 
-def _windows(store: Store, record: WorkloadRecord) -> list[list[Entry]]:
+def _windows(store: Store, record: WorkloadRecord) -> list[list[LoggedDecision]]:
     """All of a short log, in pieces, or pieces of a long one that are evenly spread in time."""
     if record.decisions <= WINDOWS * WINDOW:
         entries = store.following(record.id, record.since, WINDOWS * WINDOW)
@@ -139,7 +140,7 @@ def _windows(store: Store, record: WorkloadRecord) -> list[list[Entry]]:
     return [store.following(record.id, record.since + i * stride, WINDOW) for i in range(WINDOWS)]
 
 
-def _learning(detail: Json, windows: Sequence[Sequence[Entry]]) -> Iterator[Block]:
+def _learning(detail: Json, windows: Sequence[Sequence[LoggedDecision]]) -> Iterator[Block]:
     defaults = {
         (view["collective"], locate(view["size_bytes"])[0]): (view["size_bytes"], time_us)
         for view in detail["sizes"]
@@ -148,11 +149,11 @@ def _learning(detail: Json, windows: Sequence[Sequence[Entry]]) -> Iterator[Bloc
     speeds: dict[Stamp, float] = {}
     for window in windows:
         ratios = []
-        for (_, _, ((collective, size_bytes, _), _, _)), reward in window:
+        for (collective, size_bytes, _), reward in ((d.choice.context, d.reward) for d in window):
             if reward and reward.time_us and (default := defaults.get((collective, locate(size_bytes)[0]))):
                 ratios.append(moved(default[1], size_bytes / default[0]) / reward.time_us)
         if ratios:
-            speeds[window[0].decision.id.stamp] = statistics.geometric_mean(ratios)
+            speeds[window[0].id.stamp] = statistics.geometric_mean(ratios)
     if len(speeds) > 1:
         start, span = min(speeds), max(speeds) - min(speeds)
         unit, micros = next(

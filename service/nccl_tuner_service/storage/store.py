@@ -16,11 +16,10 @@ from nccl_tuner_service.controls import Controls
 from nccl_tuner_service.records import (
     Answer,
     DecisionId,
-    Entry,
     Event,
     Imported,
     LoggedDecision,
-    LoggedReward,
+    Reward,
     Stamp,
     WorkloadRecord,
 )
@@ -127,11 +126,11 @@ class Store:
         within = answers.c.workload_id == workload_id, answers.c.first.between(first, last)
         return dict(self.connection.execute(select(answers.c.first, answers.c.key).where(*within)).all())
 
-    def entries(self, workload_id: str, stamps: Sequence[Stamp]) -> Iterator[Entry]:
+    def entries(self, workload_id: str, stamps: Sequence[Stamp]) -> Iterator[LoggedDecision]:
         for start in range(0, len(stamps), _MOST_VALUES):
             yield from self._entries(_ENTRIES_AT, workload_id, stamps=stamps[start : start + _MOST_VALUES])
 
-    def entries_of(self, answer: Answer) -> list[Entry]:
+    def entries_of(self, answer: Answer) -> list[LoggedDecision]:
         query = _ENTRIES.where(decisions.c.stamp.between(answer.first, answer.first + answer.size - 1))
         return self._entries(query.order_by(decisions.c.stamp), answer.workload_id)
 
@@ -139,31 +138,39 @@ class Store:
         deletions = events.c.workload_id == workload_id, events.c.what == "delete"
         return self.connection.scalar(select(func.max(events.c.stamp)).where(*deletions)) or 0
 
-    def latest(self, workload_id: str, after: Stamp, limit: int) -> list[Entry]:
+    def latest(self, workload_id: str, after: Stamp, limit: int) -> list[LoggedDecision]:
         query = _ENTRIES.where(decisions.c.stamp > after).order_by(decisions.c.stamp.desc())
         return self._entries(query.limit(limit), workload_id)
 
-    def following(self, workload_id: str, after: Stamp, limit: int) -> list[Entry]:
+    def following(self, workload_id: str, after: Stamp, limit: int) -> list[LoggedDecision]:
         return self._entries(
             _ENTRIES.where(decisions.c.stamp > after).order_by(decisions.c.stamp).limit(limit), workload_id
         )
 
-    def tail(self, workload_id: str, after: Stamp) -> tuple[list[Entry], list[Entry]]:
+    def tail(self, workload_id: str, after: Stamp) -> tuple[list[LoggedDecision], list[LoggedDecision]]:
         """The entries that were decided after this stamp, and those that were rewarded after it."""
         decided, rewarded = (self._entries(query, workload_id, after=after) for query in _TAILS)
         return decided, rewarded
 
     def add_decisions(self, logged: Iterable[LoggedDecision]) -> None:
         rows = [
-            (workload_id, stamp, position, _TEXT[collective], size_bytes, _bits(mask), _TEXT[action], probability)
-            for (workload_id, stamp), position, ((collective, size_bytes, mask), action, probability) in logged
+            (
+                *d.id,
+                d.position,
+                _TEXT[d.choice.context.collective],
+                d.choice.context.size_bytes,
+                _bits(d.choice.context.mask),
+                _TEXT[d.choice.action],
+                d.choice.probability,
+            )
+            for d in logged
         ]
         _APPEND[decisions].run(self.connection, rows)
 
-    def add_rewards(self, logged: Iterable[LoggedReward]) -> None:
+    def add_rewards(self, logged: Iterable[Reward]) -> None:
         rows = [
-            (workload_id, stamp, decision, time_us, outcome and _TEXT[outcome])
-            for (workload_id, decision), stamp, time_us, outcome in logged
+            (r.decision_id.workload_id, r.stamp, r.decision_id.stamp, r.time_us, r.outcome and _TEXT[r.outcome])
+            for r in logged
         ]
         _APPEND[rewards].run(self.connection, rows)
 
@@ -194,7 +201,7 @@ class Store:
         version = self.snapshot(workload_id)[0]
         late = _ENTRIES.where(rewards.c.stamp > version, rewards.c.decision < before).limit(1)
         return bool(self._entries(late, workload_id)) or any(
-            entry.decision.id.stamp < before for entry in self.following(workload_id, version, 1)
+            entry.id.stamp < before for entry in self.following(workload_id, version, 1)
         )
 
     def prune(self, workload_id: str, before: Stamp, most: int) -> int:
@@ -221,7 +228,7 @@ class Store:
         if rows:
             self.connection.execute(insert(table), rows)
 
-    def _entries(self, query: Any, workload_id: str, **values: object) -> list[Entry]:
+    def _entries(self, query: Any, workload_id: str, **values: object) -> list[LoggedDecision]:
         return [_entry(row) for row in self.connection.execute(query, {"workload_id": workload_id, **values}).all()]
 
 
@@ -251,12 +258,12 @@ def _record(row: Any) -> WorkloadRecord:
     )
 
 
-def _entry(row: Sequence[Any]) -> Entry:
+def _entry(row: Sequence[Any]) -> LoggedDecision:
     workload_id, stamp, position, collective, size_bytes, bits, action, probability, rewarded, time_us, outcome = row
     id_ = DecisionId(workload_id, stamp)
     choice = Choice(Context(Collective(collective), size_bytes, _mask(bits)), Action(action), probability)
-    reward = None if rewarded is None else LoggedReward(id_, rewarded, time_us, outcome and Outcome(outcome))
-    return Entry(LoggedDecision(id_, position, choice), reward)
+    reward = None if rewarded is None else Reward(id_, time_us, outcome and Outcome(outcome), stamp=rewarded)
+    return LoggedDecision(id_, position, choice, reward)
 
 
 @lru_cache(maxsize=1024)
