@@ -6,12 +6,10 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self, TypeVar
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
-
-import urllib3
 
 from nccl_tuner.access import JOB_ROUTES, Tokens
 from nccl_tuner.errors import (
@@ -23,6 +21,8 @@ from nccl_tuner.errors import (
     TunerError,
     UnavailableError,
 )
+from nccl_tuner.replies import Controls, Detail, Event, Export, LoggedDecision, Summary, Taught
+from nccl_tuner.transport import Response, Transport
 from nccl_tuner.vocabulary import MAX_BATCH, Action, Collective, Status, mask_of
 from nccl_tuner.workload import Workload
 
@@ -30,7 +30,10 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 Json = dict[str, Any]
 T = TypeVar("T")
+ClientT = TypeVar("ClientT", bound="Client")
+Paged = TypeVar("Paged", Summary, LoggedDecision)
 
+_RANDOM_KEY_BYTES = 12
 _REFUSALS: dict[int, type[TunerError]] = {
     401: DeniedError,
     403: DeniedError,
@@ -90,31 +93,19 @@ class Client:
         self, url: str | None = None, *, token: str | None = None, timeout: float = 5.0, retries: int = 3
     ) -> None:
         self.url = (url or os.environ.get("TUNER_URL") or DEFAULT_URL).rstrip("/")
-        if not self.url.startswith(("http://", "https://")):
-            raise InvalidInputError(f"the service's URL must start with http:// or https://, not {self.url!r}")
-        retry = urllib3.Retry(
-            total=retries,
-            allowed_methods=None,
-            status_forcelist=(502, 503, 504),
-            backoff_factor=0.1,
-            backoff_jitter=0.1,
-            backoff_max=timeout,
-            raise_on_status=False,
-            respect_retry_after_header=False,
-        )
-        self._pool = urllib3.PoolManager(maxsize=16, timeout=timeout, retries=retry)
+        self._transport = Transport(self.url, timeout, retries)
         tokens = Tokens(token) if token else Tokens.from_environment()
         self._job_headers = _headers(tokens.job or tokens.admin)
         self._admin_headers = _headers(tokens.admin or tokens.job)
 
-    def __enter__(self) -> Self:
+    def __enter__(self: ClientT) -> ClientT:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
     def close(self) -> None:
-        self._pool.clear()
+        self._transport.close()
 
     def decide(
         self,
@@ -126,7 +117,8 @@ class Client:
         key: str | None = None,
     ) -> Decision:
         """The action for one collective. See `decide_batch`."""
-        return self.decide_batch(workload, [Request(collective, size_bytes, allowed)], key=key)[0]
+        (decision,) = self.decide_batch(workload, [Request(collective, size_bytes, allowed)], key=key)
+        return decision
 
     def decide_batch(
         self, workload: Workload, requests: Sequence[Request], *, key: str | None = None
@@ -140,13 +132,14 @@ class Client:
         masks = [mask_of(Collective(request.collective), request.allowed) for request in requests]
 
         def read(reply: Json) -> list[Decision]:
-            decisions = [Decision(d["id"], Action(d["action"]), float(d["probability"])) for d in reply["decisions"]]
+            decisions = [_decision(item) for item in reply["decisions"]]
             for decision, mask in zip(decisions, masks, strict=True):
                 if decision.action not in mask:
                     raise ValueError(f"{decision.action} was not allowed")
             return decisions
 
-        key = os.urandom(12).hex() if key is None else key
+        if key is None:
+            key = os.urandom(_RANDOM_KEY_BYTES).hex()
         body = {"workload": vars(workload), "key": key, "requests": [vars(request) for request in requests]}
         return self._call("POST", "/v1/decisions", body, read=read)
 
@@ -160,7 +153,8 @@ class Client:
         outcome: str | None = None,
     ) -> Status:
         """Report on one decision. See `reward_batch`."""
-        return self.reward_batch([Reward(decision_id, busbw, algbw, time_us, outcome)])[0]
+        (status,) = self.reward_batch([Reward(decision_id, busbw, algbw, time_us, outcome)])
+        return status
 
     def reward_batch(self, rewards: Sequence[Reward]) -> list[Status]:
         """One status per reward, in order. After a retry, `duplicate` can mean that the first attempt arrived."""
@@ -170,67 +164,50 @@ class Client:
         def read(reply: Json) -> list[Status]:
             return [Status(result["status"]) for result, _ in zip(reply["results"], rewards, strict=True)]
 
-        given = [{name: value for name, value in vars(reward).items() if value is not None} for reward in rewards]
-        return self._call("POST", "/v1/rewards", {"rewards": given}, read=read)
+        body = {"rewards": [_without_none(vars(reward)) for reward in rewards]}
+        return self._call("POST", "/v1/rewards", body, read=read)
 
-    def workloads(self, name: str | None = None) -> list[Json]:
+    def workloads(self, name: str | None = None) -> list[Summary]:
         """A summary of every workload, or of those with this name."""
-        found: list[Json] = []
-        while True:
-            query = {"limit": MAX_BATCH, "after": found[-1]["id"] if found else ""} | ({"name": name} if name else {})
-            page = self._call("GET", f"/v1/workloads?{urlencode(query)}", read=lambda reply: list(reply["workloads"]))
-            found += page
-            if len(page) < MAX_BATCH:
-                return found
+        return list(self._pages("/v1/workloads", _list_of(Summary, "workloads"), name=name or None))
 
-    def find(self, name_or_id: str) -> list[Json]:
+    def find(self, name_or_id: str) -> list[Summary]:
         """The workloads with this name, or the one with this id."""
-        with suppress(NotFoundError):
+        try:
             return self.workloads(name_or_id) or [self.inspect(name_or_id)]
-        raise NotFoundError(f"no workload has the name or id {name_or_id!r}")
+        except NotFoundError:
+            raise NotFoundError(f"no workload has the name or id {name_or_id!r}") from None
 
-    def inspect(self, workload: Workload | str) -> Json:
+    def inspect(self, workload: Workload | str) -> Detail:
         """What has been measured and learned for a workload, given itself or its id."""
-        return self._call("GET", _path(workload), read=dict)
+        return self._get(_path(workload), Detail)
 
-    def lookup(self, workload: Workload | str, key: str | None = None, *, limit: int = 100) -> list[Json]:
+    def lookup(self, workload: Workload | str, key: str | None = None, *, limit: int = 100) -> list[LoggedDecision]:
         """The decisions that answered a key, with their rewards; without a key, the latest, newest first."""
-        path = f"{_path(workload)}/decisions?{urlencode({'limit': limit} if key is None else {'key': key})}"
-        return self._call("GET", path, read=lambda reply: list(reply["decisions"]))
+        query = {"limit": limit} if key is None else {"key": key}
+        return self._get(f"{_path(workload)}/decisions", _list_of(LoggedDecision, "decisions"), **query)
 
-    def history(self, workload: Workload | str) -> Iterator[Json]:
+    def history(self, workload: Workload | str) -> Iterator[LoggedDecision]:
         """Every decision with its reward, oldest first."""
-        after = ""
-        while True:
-            path = f"{_path(workload)}/decisions?{urlencode({'after': after, 'limit': MAX_BATCH})}"
-            yield from (page := self._call("GET", path, read=lambda reply: list(reply["decisions"])))
-            if len(page) < MAX_BATCH:
-                return
-            after = page[-1]["id"]
+        return self._pages(f"{_path(workload)}/decisions", _list_of(LoggedDecision, "decisions"))
 
-    def teach(self, lessons: Mapping[Workload, Iterable[Time]]) -> list[Json]:
+    def teach(self, lessons: Mapping[Workload, Iterable[Time]]) -> list[Taught]:
         """Import measurements: all of them or none, and each only once."""
-        workloads = []
-        for workload, times in lessons.items():
-            grouped = defaultdict(list)
-            for collective, size_bytes, action, time_us in times:
-                grouped[collective, action].append((size_bytes, time_us))
-            measured = [{"collective": c, "action": a, "times": pairs} for (c, a), pairs in grouped.items()]
-            workloads.append({"workload": vars(workload), "measured": measured})
-        return self._call("POST", "/v1/imports", {"workloads": workloads}, read=lambda reply: list(reply["workloads"]))
+        workloads = [{"workload": vars(workload), "measured": _grouped(times)} for workload, times in lessons.items()]
+        return self._call("POST", "/v1/imports", {"workloads": workloads}, read=_list_of(Taught, "workloads"))
 
-    def export(self, *workloads: str) -> Json:
+    def export(self, *workloads: str) -> Export:
         """The actions that have been shown to beat `default`, for the workloads with these names or ids."""
-        return self._call("GET", f"/v1/export?{urlencode({'workload': workloads}, doseq=True)}", read=dict)
+        return self._get("/v1/export", Export, workload=workloads)
 
-    def set_policy(self, workload: Workload, name: str, **settings: object) -> None:
+    def set_policy(self, workload: Workload, name: str, **settings: object) -> Summary:
         """Choose a workload's policy, creating the workload if it is new. Its measurements are kept."""
         body = {"workload": vars(workload), "policy": {"name": name, **settings}}
-        self._call("PUT", "/v1/workloads", body, read=dict)
+        return self._call("PUT", "/v1/workloads", body, read=Summary)
 
-    def reset(self, workload: Workload | str) -> None:
+    def reset(self, workload: Workload | str) -> Summary:
         """Forget what a workload has learned. Its policy's settings, controls and answered keys stay."""
-        self._call("POST", f"{_path(workload)}/reset", read=dict)
+        return self._call("POST", f"{_path(workload)}/reset", read=Summary)
 
     def control(
         self,
@@ -240,55 +217,72 @@ class Client:
         action: str | None = None,
         collective: str | None = None,
         size_bytes: int | None = None,
-    ) -> Json:
+    ) -> Controls:
         """Give an operator's order for a workload, or with None for the fleet. Returns the controls as they stand."""
-        where = {
+        body = {
+            "control": control,
+            "action": action,
             "workload_id": None if workload is None else _id(workload),
             "collective": collective,
             "size_bytes": size_bytes,
         }
-        return self._call("POST", "/v1/controls", {"control": control, "action": action, **where}, read=dict)
+        return self._call("POST", "/v1/controls", body, read=Controls)
 
-    def fleet(self) -> Json:
+    def fleet(self) -> Controls:
         """The controls that apply to every workload."""
-        return self._call("GET", "/v1/controls", read=dict)
+        return self._get("/v1/controls", Controls)
 
-    def events(self, workload: Workload | str | None = None, *, limit: int = 100) -> list[Json]:
+    def events(self, workload: Workload | str | None = None, *, limit: int = 100) -> list[Event]:
         """What operators did, which actions failed and when timings changed, newest first."""
-        query = {"limit": limit} | ({"workload_id": _id(workload)} if workload else {})
-        return self._call("GET", f"/v1/events?{urlencode(query)}", read=lambda reply: list(reply["events"]))
+        workload_id = _id(workload) if workload else None
+        return self._get("/v1/events", _list_of(Event, "events"), limit=limit, workload_id=workload_id)
 
-    def delete(self, workload: Workload | str) -> None:
-        self._call("DELETE", _path(workload), read=dict)
+    def delete(self, workload: Workload | str) -> Summary:
+        """Remove a workload, with its settings, controls and log."""
+        return self._call("DELETE", _path(workload), read=Summary)
+
+    def _pages(self, path: str, read: Callable[[Json], list[Paged]], **query: object) -> Iterator[Paged]:
+        after = ""
+        while True:
+            page = self._get(path, read, limit=MAX_BATCH, after=after, **query)
+            yield from page
+            if len(page) < MAX_BATCH:
+                return
+            after = page[-1].id
+
+    def _get(self, path: str, read: Callable[[Json], T], **query: object) -> T:
+        if query:
+            path += "?" + urlencode(_without_none(query), doseq=True)
+        return self._call("GET", path, read=read)
 
     def _call(self, method: str, path: str, body: Json | None = None, *, read: Callable[[Json], T]) -> T:
         content = None if body is None else json.dumps(body, default=_plain, separators=(",", ":")).encode()
         headers = self._job_headers if path.startswith(JOB_ROUTES) else self._admin_headers
-        try:
-            response = self._pool.urlopen(method, self.url + path, body=content, headers=headers, redirect=False)
-        except urllib3.exceptions.LocationValueError as error:
-            raise InvalidInputError(f"{self.url!r} is not a valid URL") from error
-        except urllib3.exceptions.HTTPError as error:
-            cause = getattr(error, "reason", error)
-            raise UnavailableError(f"no answer from {self.url}: {cause.__cause__ or cause}") from error
-        if response.status != 200:
+        response = self._transport.request(method, path, content, headers)
+        if response.status != HTTPStatus.OK:
             raise self._refusal(response)
         try:
-            return read(json.loads(response.data))
+            return read(json.loads(response.body))
         except (ValueError, LookupError, TypeError) as error:
             raise BadReplyError(f"{self.url} gave a reply that breaks the API: {error!r}") from error
 
-    def _refusal(self, response: urllib3.BaseHTTPResponse) -> TunerError:
-        kind = UnavailableError if response.status >= 500 else _REFUSALS.get(response.status)
+    def _refusal(self, response: Response) -> TunerError:
         try:
-            return (kind or BadReplyError)(json.loads(response.data)["message"])
-        except (ValueError, LookupError, TypeError):
-            stranger = UnavailableError if kind is UnavailableError else BadReplyError
-            return stranger(f"{self.url} answered {response.status}: {response.data[:80]!r}")
+            message = json.loads(response.body)["message"]
+            error_type = _REFUSALS.get(response.status, BadReplyError)
+        except (ValueError, LookupError, TypeError):  # It was not the service that answered.
+            message = f"{self.url} answered {response.status}: {response.body[:80]!r}"
+            error_type = BadReplyError
+        if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return UnavailableError(message)
+        return error_type(message)
 
 
 def _headers(token: str | None) -> dict[str, str]:
-    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {})
+    headers = {"Content-Type": "application/json"}
+    if token:
+        headers["Authorization"] = f"Bearer {token}"
+    return headers
 
 
 def _id(workload: Workload | str) -> str:
@@ -297,6 +291,29 @@ def _id(workload: Workload | str) -> str:
 
 def _path(workload: Workload | str) -> str:
     return f"/v1/workloads/{quote(_id(workload), safe='')}"
+
+
+def _decision(item: Json) -> Decision:
+    return Decision(item["id"], Action(item["action"]), float(item["probability"]))
+
+
+def _list_of(read_item: Callable[[Json], T], field: str) -> Callable[[Json], list[T]]:
+    """A reader for a reply that is one list, under `field`."""
+    return lambda reply: [read_item(item) for item in reply[field]]
+
+
+def _without_none(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _grouped(times: Iterable[Time]) -> list[Json]:
+    """An import lists its times under each collective and action."""
+    groups = defaultdict(list)
+    for collective, size_bytes, action, time_us in times:
+        groups[collective, action].append((size_bytes, time_us))
+    return [
+        {"collective": collective, "action": action, "times": pairs} for (collective, action), pairs in groups.items()
+    ]
 
 
 def _plain(value: object) -> object:
