@@ -21,13 +21,16 @@ def go_between(respond):
 
         def do_POST(self):
             connections.add(self.client_address)
-            reply = respond(self.path, self.rfile.read(int(self.headers["Content-Length"])))
+            reply = respond(self.path, self.rfile.read(int(self.headers.get("Content-Length", 0))))
             self.close_connection = reply is None
             if reply:
                 self.send_response(reply[0])
                 self.send_header("Content-Length", str(len(reply[1])))
                 self.end_headers()
                 self.wfile.write(reply[1])
+
+        def do_GET(self):
+            self.do_POST()
 
         def log_message(self, *_):
             pass
@@ -107,3 +110,32 @@ def test_the_url_can_come_from_the_environment(url, monkeypatch):
     monkeypatch.setenv("TUNER_URL", url + "/")
     with Client() as client:
         assert client.workloads("no such name") == []
+
+
+NO_CONTROLS = {"failed": [], "bans": [], "pins": [], "frozen": None, "off": False}
+
+
+def test_fields_that_the_client_does_not_know_are_kept_as_items():
+    newer = NO_CONTROLS | {"bans": [{"action": "ring/ll", "collective": None, "size_bytes": None, "by": "me"}], "x": 1}
+    with go_between(lambda *_: (200, json.dumps(newer).encode())) as (client, _):
+        fleet = client.fleet()
+    assert fleet == newer
+    assert (fleet.bans[0].action, fleet.bans[0]["by"]) == ("ring/ll", "me")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        [],
+        None,
+        {"off": False},
+        NO_CONTROLS | {"off": None},
+        NO_CONTROLS | {"bans": {}},
+        NO_CONTROLS | {"bans": ["ring/ll"]},
+        NO_CONTROLS | {"bans": [{"action": "ring/ll"}]},
+        NO_CONTROLS | {"bans": [{"action": "ring/fast", "collective": None, "size_bytes": None}]},
+    ],
+)
+def test_a_missing_or_wrong_field_is_a_bad_reply(reply):
+    with go_between(lambda *_: (200, json.dumps(reply).encode())) as (client, _), pytest.raises(BadReplyError):
+        client.fleet()
