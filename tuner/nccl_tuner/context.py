@@ -1,10 +1,13 @@
-"""What a policy is asked, and what it answers."""
+"""What a policy is asked, what it answers, and the buckets that sizes fall in."""
 
 import math
 from functools import lru_cache
 from typing import NamedTuple
 
 from nccl_tuner.vocabulary import Action, Collective, Mask
+
+_KNEE_US = 50  # Latency rules times well under this, and bandwidth those well over it.
+_KNEE_SHARPNESS = 1.5
 
 
 class Context(NamedTuple):
@@ -25,3 +28,13 @@ def locate(size_bytes: int) -> tuple[int, float]:
     octaves = math.log2(size_bytes)
     bucket = round(octaves)
     return bucket, (octaves - bucket) * math.log(2)
+
+
+def slope_from_time(log_time_us: float) -> float:
+    """A first guess at the slope of log time against log size: 0 where latency rules, and 1 where bandwidth does."""
+    return 1 / (1 + math.exp(_KNEE_SHARPNESS * (math.log(_KNEE_US) - log_time_us)))
+
+
+def moved(time_us: float, factor: float) -> float:
+    """A guess at the time for a size `factor` times as large, within an octave."""
+    return time_us * math.pow(factor, slope_from_time(math.log(time_us)))

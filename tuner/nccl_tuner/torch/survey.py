@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from nccl_tuner.context import locate
-from nccl_tuner.learning.evidence.bucket import moved
+from nccl_tuner.context import locate, moved
 from nccl_tuner.plugin.live import Cell, Communicator, Sample
 from nccl_tuner.torch.epoch import Report
 from nccl_tuner.vocabulary import TUNED, Action, Algorithm, Collective
