@@ -8,7 +8,8 @@ from pathlib import Path
 HERE = Path(__file__).parent
 COLLECTIVES = ("broadcast", "reduce", "allgather", "reducescatter", "allreduce")
 ALGORITHMS = ("tree", "ring", "collnet_direct", "collnet_chain", "nvls", "nvls_tree", "pat")
-PAIRS = [f"{algorithm}/{protocol}" for algorithm in ALGORITHMS for protocol in ("ll", "ll128", "simple")]
+PROTOCOLS = ("ll", "ll128", "simple")
+PAIRS = [f"{algorithm}/{protocol}" for algorithm in ALGORITHMS for protocol in PROTOCOLS]
 WIDTHS = {"ncclFloat32": 4, "ncclBfloat16": 2, "ncclFloat8e4m3": 1, "ncclInt64": 8, "Unknown": 1}
 
 # NCCL's own choice among these is the first.

@@ -2,13 +2,15 @@
 
 from nccl_tuner.vocabulary import Collective
 
+_BYTES_PER_US_AT_1_GB_PER_S = 1e3
+
 
 def algbw_from_time(size_bytes: float, time_us: float) -> float:
-    return size_bytes / time_us / 1e3
+    return size_bytes / time_us / _BYTES_PER_US_AT_1_GB_PER_S
 
 
 def time_from_algbw(size_bytes: float, algbw: float) -> float:
-    return size_bytes / algbw / 1e3
+    return size_bytes / algbw / _BYTES_PER_US_AT_1_GB_PER_S
 
 
 def bus_factor(collective: Collective, ranks: int) -> float:

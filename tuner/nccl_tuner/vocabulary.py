@@ -63,6 +63,7 @@ TUNED = (Collective.ALLREDUCE, Collective.ALLGATHER, Collective.REDUCESCATTER)
 
 
 class Algorithm(_Name):
+    # In NCCL's order, except that NCCL has Tree first.
     RING = "ring"
     TREE = "tree"
     COLLNET_DIRECT = "collnet_direct"
@@ -76,6 +77,21 @@ class Protocol(_Name):
     LL = "ll"
     LL128 = "ll128"
     SIMPLE = "simple"
+
+
+# NCCL's own numbers, which its logs and its plugin interface use. `plugin/names.h` has them for C.
+COLLECTIVES_BY_NUMBER = (
+    Collective.BROADCAST,
+    Collective.REDUCE,
+    Collective.ALLGATHER,
+    Collective.REDUCESCATTER,
+    Collective.ALLREDUCE,
+)
+ALGORITHMS_BY_NUMBER = (
+    Algorithm.TREE,
+    *(algorithm for algorithm in Algorithm if algorithm is not Algorithm.TREE),
+)
+PROTOCOLS_BY_NUMBER = tuple(Protocol)
 
 
 class Action(_Name):

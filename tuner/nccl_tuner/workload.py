@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+_ID_BYTES = 8
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -19,4 +21,4 @@ class Workload:
     def id(self) -> str:
         """The workload's name in URLs: the same in every process and database."""
         identity = json.dumps([self.name, self.nodes, self.ranks, sorted(self.fingerprint.items())])
-        return hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
+        return hashlib.blake2b(identity.encode(), digest_size=_ID_BYTES).hexdigest()

@@ -3,18 +3,23 @@
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from nccl_tuner.client import DEFAULT_URL, Client, Json
+from nccl_tuner import table
+from nccl_tuner.client import DEFAULT_URL, Client
 from nccl_tuner.plugin import library_path
-from nccl_tuner.vocabulary import Algorithm
+from nccl_tuner.replies import Export
+from nccl_tuner.vocabulary import Algorithm, Protocol
 from nccl_tuner_offline.reports.blocks import interval
 from nccl_tuner_service.cli import options
 from nccl_tuner_service.cli.display import note, write_whole
+
+_TIMEOUT_SECONDS = 60
 
 
 class Format(StrEnum):
@@ -32,12 +37,17 @@ def export(
     output: Annotated[Path | None, Option(help="Replace this file in one step, so no job reads half of it.")] = None,
 ) -> None:
     """Print what has been learned, for jobs that run without the service."""
-    with Client(url, retries=0, timeout=60) as client:
+    with Client(url, retries=0, timeout=_TIMEOUT_SECONDS) as client:
         learned = client.export(*workloads)
-    note(*learned["omissions"])
-    write = {Format.PLUGIN: _table, Format.JSON: _json, Format.ENV: _variables}[format_]
-    text = "".join(f"{line}\n" for line in write(learned))
-    write_whole(output, text) if output else sys.stdout.write(text)
+    note(*learned.omissions)
+
+    writers = {Format.PLUGIN: _table_lines, Format.JSON: _json_lines, Format.ENV: _variable_lines}
+    lines = writers[format_](learned)
+    text = "".join(f"{line}\n" for line in lines)
+    if output:
+        write_whole(output, text)
+    else:
+        sys.stdout.write(text)
 
 
 def plugin_path() -> None:
@@ -45,40 +55,53 @@ def plugin_path() -> None:
     print(library_path())
 
 
-def _json(learned: Json) -> Iterator[str]:
+def _json_lines(learned: Export) -> Iterator[str]:
     yield json.dumps(learned, indent=2)
 
 
-def _table(learned: Json) -> Iterator[str]:
+def _table_lines(learned: Export) -> Iterator[str]:
     yield "# For the nccl-tuner plugin. Do not give this to NVIDIA's example tuner:"
     yield "# it drops to one channel wherever no row matches."
-    yield from _sources(learned)
-    yield "# collective,min_bytes,max_bytes,algorithm,protocol,channels,nodes,ranks"
-    for row in learned["rows"]:
-        yield f"# Gain over default: {interval(row['gain'])}"
-        fields = row["collective"], row["min_bytes"], row["max_bytes"], *row["action"].split("/"), 0
-        yield ",".join(map(str, (*fields, row["nodes"], row["ranks"])))
-    if not learned["rows"] and not learned["omissions"]:
+    yield from _source_comments(learned)
+    yield f"# {','.join(table.COLUMNS)}"
+    for winner in learned.rows:
+        row = table.Row(
+            collective=winner.collective,
+            min_bytes=winner.min_bytes,
+            max_bytes=winner.max_bytes,
+            action=winner.action,
+            nodes=winner.nodes,
+            ranks=winner.ranks,
+        )
+        yield f"# Gain over default: {interval(winner.gain)}"
+        yield table.format_row(row)
+    if not learned.rows and not learned.omissions:
         yield "# No action has been shown to beat NCCL's own choice."
 
 
-def _variables(learned: Json) -> Iterator[str]:
+def _variable_lines(learned: Export) -> Iterator[str]:
     """Each variable names the general set first. Naming LL128, or any `^`, would skip NCCL's check that it is safe."""
-    yield from _sources(learned)
-    if not (choices := learned["launch"]):
+    yield from _source_comments(learned)
+    if not learned.launch:
         yield "# No single safe pair has been shown to beat NCCL's own choices. The plugin can choose for each size."
         return
+
     yield "# For NCCL 2.24 or later. This turns LL128 off for every collective."
-    algorithms, protocols = [",".join(name.replace("_", "") for name in Algorithm)], ["ll,simple"]
-    for choice in choices:
-        yield f"# {choice['collective']} gains {interval(choice['gain'])} over default."
-        for names, name in zip((algorithms, protocols), choice["action"].split("/"), strict=True):
-            names.append(f"{choice['collective']}:{name}")
-    yield f"export NCCL_ALGO='{';'.join(algorithms)}'"
-    yield f"export NCCL_PROTO='{';'.join(protocols)}'"
+    every_algorithm = ",".join(algorithm.replace("_", "") for algorithm in Algorithm)
+    safe_protocols = ",".join(protocol for protocol in Protocol if protocol is not Protocol.LL128)
+    algorithm_clauses = [every_algorithm]
+    protocol_clauses = [safe_protocols]
+    for choice in learned.launch:
+        yield f"# {choice.collective} gains {interval(choice.gain)} over default."
+        algorithm_clauses.append(f"{choice.collective}:{choice.action.algorithm}")
+        protocol_clauses.append(f"{choice.collective}:{choice.action.protocol}")
+    yield f"export NCCL_ALGO='{';'.join(algorithm_clauses)}'"
+    yield f"export NCCL_PROTO='{';'.join(protocol_clauses)}'"
 
 
-def _sources(learned: Json) -> Iterator[str]:
-    for workload in learned["workloads"]:
-        yield "# From " + json.dumps({key: workload[key] for key in ("id", "name", "nodes", "ranks", "fingerprint")})
-    yield from (f"# Left out: {omission}." for omission in learned["omissions"])
+def _source_comments(learned: Export) -> Iterator[str]:
+    for summary in learned.workloads:
+        identity = {"id": summary.id, **asdict(summary.workload)}
+        yield f"# From {json.dumps(identity)}"
+    for omission in learned.omissions:
+        yield f"# Left out: {omission}."

@@ -12,6 +12,6 @@ def library_path() -> Path:
     if spec is None or spec.origin is None:
         raise UnavailableError(
             "the NCCL plugin was not built, because it needs Linux and a C compiler: install gcc or clang, "
-            "then install nccl-tuner again with pip's --force-reinstall --no-cache-dir"
+            "then install this package again with pip's --force-reinstall --no-cache-dir"
         )
     return Path(spec.origin).resolve()

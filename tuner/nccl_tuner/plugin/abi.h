@@ -9,7 +9,7 @@
 
 enum { SUCCESS = 0, SYSTEM_ERROR = 2, INVALID_USAGE = 5 };
 enum { BROADCAST, REDUCE, ALLGATHER, REDUCESCATTER, ALLREDUCE, COLLECTIVES };
-enum { RING = 1, ALGORITHMS = 7, PROTOCOLS = 3, MAX_CHANNELS = 64 };
+enum { RING = 1, COLLNET_DIRECT = 2, ALGORITHMS = 7, PROTOCOLS = 3, MAX_CHANNELS = 64 };
 
 enum { LEVEL_WARN = 2, LEVEL_INFO = 3, SUBSYSTEM_INIT = 1, SUBSYSTEM_TUNING = 0x40 };
 typedef void logger_fn(int level, unsigned long subsystems, const char *file, int line, const char *format, ...);

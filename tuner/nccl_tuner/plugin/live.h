@@ -12,7 +12,7 @@ enum { SEEN = 1 << 30 };
 #define LOAD(atomic) atomic_load_explicit(&(atomic), memory_order_relaxed)
 #define STORE(atomic, value) atomic_store_explicit(&(atomic), value, memory_order_relaxed)
 
-/* The octave is log2 of the nearest power of two, as in `tuner.context.locate`. */
+/* The octave is log2 of the nearest power of two, as in `nccl_tuner.context.locate`. */
 static inline int cell_of(int collective, uint64_t bytes) {
   if (collective < 0 || collective >= COLLECTIVES || !bytes || bytes > 1ull << (OCTAVES - 1)) return NO_CELL;
   int zeros = __builtin_clzll(bytes);

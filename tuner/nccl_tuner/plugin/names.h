@@ -1,32 +1,47 @@
-/* Names as NCCL, its example tuner and this project spell them, to NCCL's numbers. An unknown name is -1. */
+/* Names as NCCL, its example tuner and this project spell them, to NCCL's numbers. */
 #pragma once
+#include "abi.h"
 
-static inline int number_of(const char *name, const char *const *known) {
-  for (int i = 0; name && known[i]; i++) {
-    const char *a = name, *b = known[i];
-    for (; *a; a++) {
-      if (*a == '_') continue;
-      if ((*a >= 'A' && *a <= 'Z' ? *a + 'a' - 'A' : *a) != *b) break;
-      b++;
-    }
-    if (!*a && !*b) return i;
+enum { UNKNOWN_NAME = -1 };
+
+/* Each in the order of NCCL's numbers. */
+static const char *const COLLECTIVE_NAMES[COLLECTIVES] = {
+    "broadcast", "reduce", "allgather", "reducescatter", "allreduce",
+};
+static const char *const ALGORITHM_NAMES[ALGORITHMS] = {
+    "tree", "ring", "collnet_direct", "collnet_chain", "nvls", "nvls_tree", "pat",
+};
+static const char *const PROTOCOL_NAMES[PROTOCOLS] = {"ll", "ll128", "simple"};
+
+/* Unlike `tolower`, this does not depend on the job's locale. */
+static inline char ascii_lower(char letter) {
+  bool is_upper = letter >= 'A' && letter <= 'Z';
+  return is_upper ? letter - 'A' + 'a' : letter;
+}
+
+/* Whether `text` is `name`, but for letter case and underscores. */
+static inline bool spells(const char *text, const char *name) {
+  if (!text) return false;
+  for (;; text++, name++) {
+    while (*text == '_') text++;
+    while (*name == '_') name++;
+    if (ascii_lower(*text) != *name) return false;
+    if (!*name) return true;
   }
-  return -1;
 }
 
-static inline int collective_named(const char *name) {
-  static const char *const known[] = {"broadcast", "reduce", "allgather", "reducescatter", "allreduce", 0};
-  return number_of(name, known);
+static inline int number_of(const char *text, const char *const *names, int count) {
+  for (int number = 0; number < count; number++)
+    if (spells(text, names[number])) return number;
+  return UNKNOWN_NAME;
 }
 
-static inline int algorithm_named(const char *name) {
-  static const char *const known[] = {"tree", "ring", "collnetdirect", "collnetchain", "nvls", "nvlstree", "pat",
-                                      "collnet", 0};
-  int number = number_of(name, known);
-  return number == 7 ? 2 : number;
+static inline int collective_named(const char *text) { return number_of(text, COLLECTIVE_NAMES, COLLECTIVES); }
+
+static inline int algorithm_named(const char *text) {
+  /* Before NCCL had CollNetChain, CollNetDirect was called CollNet. */
+  if (spells(text, "collnet")) return COLLNET_DIRECT;
+  return number_of(text, ALGORITHM_NAMES, ALGORITHMS);
 }
 
-static inline int protocol_named(const char *name) {
-  static const char *const known[] = {"ll", "ll128", "simple", 0};
-  return number_of(name, known);
-}
+static inline int protocol_named(const char *text) { return number_of(text, PROTOCOL_NAMES, PROTOCOLS); }
