@@ -17,6 +17,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --python-version 3.10 tuner/nccl_tuner --exclude /learning/
 	$(BIN)/lint-imports
 
 install: .venv/installed

@@ -2,10 +2,10 @@
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml requirements.lock README.md LICENSE ./
-COPY tuner tuner
+COPY tuner/nccl_tuner tuner/nccl_tuner
 COPY simulators simulators
 COPY service service
-# There is no compiler, so the NCCL plugin is left out. It belongs in the training job's image.
+# There is no compiler, so the NCCL plugin is left out. A training image gets it from nccl-tuner-job.
 RUN python -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir --constraint requirements.lock '.[postgres]'
 
 FROM python:3.11-slim-bookworm

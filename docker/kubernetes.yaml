@@ -36,7 +36,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: tuner
-          image: nccl-tuner:0.1.0
+          image: nccl-tuner:0.2.0
           envFrom:
             - secretRef: {name: nccl-tuner}
           ports:

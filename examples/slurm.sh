@@ -4,6 +4,7 @@
 #SBATCH --gpus-per-node=8
 #
 # From the repository's root: sbatch examples/slurm.sh
+# It starts the service too, so it needs the full install, and not only nccl-tuner-job.
 # Only rank 0 talks to the service, so it runs on the first node for as long as the job does.
 # SQLite is not safe on a network file system: it works on a local copy of the database, which is saved at the end.
 set -euo pipefail

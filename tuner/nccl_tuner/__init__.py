@@ -1,4 +1,4 @@
-"""What a training job imports. It loads no web stack, no SQL and no numpy."""
+"""What a training job imports. It needs only the standard library, and for `Hook` the job's own PyTorch."""
 
 from typing import TYPE_CHECKING
 
@@ -13,27 +13,57 @@ from nccl_tuner.errors import (
     TunerError,
     UnavailableError,
 )
+from nccl_tuner.replies import (
+    ActionView,
+    Controls,
+    Detail,
+    Event,
+    Export,
+    Gain,
+    LaunchChoice,
+    LoggedDecision,
+    Policy,
+    Row,
+    Rule,
+    SizeView,
+    Summary,
+    Taught,
+)
 from nccl_tuner.vocabulary import Action, Algorithm, Collective, Outcome, Protocol, Status
 from nccl_tuner.workload import Workload
 
 # `Hook` is left out, so that `from nccl_tuner import *` works without PyTorch.
 __all__ = [
     "Action",
+    "ActionView",
     "Algorithm",
     "BadReplyError",
     "Client",
     "Collective",
+    "Controls",
     "Decision",
     "DeniedError",
+    "Detail",
+    "Event",
+    "Export",
+    "Gain",
     "InvalidInputError",
     "KeyConflictError",
+    "LaunchChoice",
+    "LoggedDecision",
     "LostRankError",
     "NotFoundError",
     "Outcome",
+    "Policy",
     "Protocol",
     "Request",
     "Reward",
+    "Row",
+    "Rule",
+    "SizeView",
     "Status",
+    "Summary",
+    "Taught",
     "Time",
     "TunerError",
     "UnavailableError",

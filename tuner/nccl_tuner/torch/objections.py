@@ -62,4 +62,5 @@ def _found_by_default(kind: str, settings: Mapping[str, str]) -> Iterator[str]:
         with suppress(OSError):
             found = ctypes.CDLL(file)
             if any(hasattr(found, f"{_SYMBOLS[kind]}{version}") for version in range(1, 16)):
-                yield f"{file} has its own {kind} (to replace it, set {VARIABLES[kind]} to `nccl-tuner plugin-path`)"
+                remedy = f"set {VARIABLES[kind]} to `python -m nccl_tuner plugin-path`"
+                yield f"{file} has its own {kind} (to replace it, {remedy})"
