@@ -6,7 +6,7 @@ from nccl_tuner_offline.clusters.builtin import CLUSTERS
 from nccl_tuner_offline.simulation.disturbances import Drift, Noise
 from nccl_tuner_offline.simulation.job import Job, run
 from nccl_tuner_offline.simulation.tuners import RemoteTuner
-from nccl_tuner_service.dashboard import pages as dashboard
+from nccl_tuner_service.dashboard.overview import WORKLOADS_PER_PAGE
 from nccl_tuner_service.server import Server
 from tests.support import MIB, http, rendered
 
@@ -32,7 +32,7 @@ def test_a_browser_is_told_how_to_start_and_then_shown_what_was_learned(tmp_path
 
 
 def test_long_lists_come_in_pages_and_bare_workloads_have_one_too(url, client, workload):
-    alike = [replace(workload, ranks=ranks) for ranks in range(2, dashboard.PAGE + 5)]
+    alike = [replace(workload, ranks=ranks) for ranks in range(2, WORKLOADS_PER_PAGE + 5)]
     for one in alike:
         client.decide(one, "allreduce", MIB)
     pages = [http("GET", f"{url}/?name={workload.name}&page={page}").data.decode() for page in (0, 1)]

@@ -2,22 +2,39 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from nccl_tuner.errors import TunerError
-from nccl_tuner_service.cli import control, export, logged, measured, replay, serve, simulate, status
+from nccl_tuner_service.cli import calibrate, control, evaluate, export, imports, log, replay, serve, simulate, status
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": simulate.demo,
+    "serve": serve.serve,
+    "status": status.status,
+    "export": export.export,
+    "plugin-path": export.plugin_path,
+    "import": imports.import_,
+    "calibrate": calibrate.calibrate,
+    "simulate": simulate.simulate,
+    "replay": replay.replay,
+    "log": log.log,
+    "evaluate": evaluate.evaluate,
+    "control": control.control,
+    "policy": control.policy,
+    "reset": control.reset,
+    "delete": control.delete,
+    "events": status.events,
+    "backup": serve.backup,
+    "restore": serve.restore,
+    "copy": serve.copy,
+}
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-_COMMANDS = (
-    *(simulate.demo, serve.serve, status.status, export.export, export.plugin_path),
-    *(measured.import_, measured.calibrate, simulate.simulate, replay.replay, logged.log, logged.evaluate),
-    *(control.control, control.policy, control.reset, control.delete, status.events),
-    *(serve.backup, serve.restore, serve.copy),
-)
-for command in _COMMANDS:
-    app.command(command.__name__.strip("_").replace("_", "-"))(command)
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 
 
 @app.callback(invoke_without_command=True)
@@ -40,6 +57,7 @@ def main() -> None:
     try:
         sys.exit(app(standalone_mode=False))
     except (TunerError, typer.TyperException) as error:
-        message = getattr(error, "format_message", error.__str__)()
-        print("error:", *message.split(), file=sys.stderr)
+        message = error.format_message() if hasattr(error, "format_message") else str(error)
+        one_line = " ".join(message.split())
+        print("error:", one_line, file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))

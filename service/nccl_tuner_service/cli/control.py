@@ -7,18 +7,18 @@ from typer import Argument, Option
 from nccl_tuner.client import DEFAULT_URL, Client
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.vocabulary import Control
-from nccl_tuner.workload import Workload
 from nccl_tuner_service import views
 from nccl_tuner_service.cli import options
 from nccl_tuner_service.cli.display import print_json, show
 
-Named = Annotated[str, Argument(help="An id, or a name for all workloads that have it.")]
+_NAMED_HELP = "An id, or a name for all workloads that have it."
+Named = Annotated[str, Argument(help=_NAMED_HELP)]
 OnlyOne = Annotated[str, Argument(help="An id, or a name that only one workload has.")]
 
 
 def control(
     what: Annotated[Control, Argument(metavar="CONTROL", help=", ".join(Control))],
-    workload: Annotated[str | None, Argument(help="An id, or a name for all workloads that have it.")] = None,
+    workload: Annotated[str | None, Argument(help=_NAMED_HELP)] = None,
     fleet: Annotated[
         bool, Option("--fleet", help="All workloads, present and future: for ban, unban, off and on.")
     ] = False,
@@ -33,20 +33,18 @@ def control(
         raise InvalidInputError("give either a workload or --fleet")
     size_bytes = options.parse_size(size) if size else None
     with Client(url) as client:
-        ids = [found["id"] for found in client.find(workload)] if workload else [None]
-        results = {
-            id_ or "fleet": client.control(what, id_, action=action, collective=collective, size_bytes=size_bytes)
-            for id_ in ids
-        }
-        above = client.fleet() if workload and not as_json else None
-    if as_json:
-        print_json(results)
-        return
-    for id_, controls in results.items():
-        whose = "The fleet" if fleet else f"Workload {id_}"
-        show([*views.controls(controls, whose)] or [f"{whose} has no controls."])
-    if above:
-        show(views.controls(above, "The fleet"))
+        results = {}
+        for workload_id in options.workload_ids(client, workload):
+            in_force = client.control(what, workload_id, action=action, collective=collective, size_bytes=size_bytes)
+            results[workload_id or "fleet"] = in_force
+        if as_json:
+            print_json(results)
+            return
+        for workload_id, in_force in results.items():
+            subject = "The fleet" if fleet else f"Workload {workload_id}"
+            show(list(views.controls(in_force, subject)) or [f"{subject} has no controls."])
+        if workload:
+            show(views.fleet_controls(client.fleet()))
 
 
 def policy(
@@ -59,28 +57,28 @@ def policy(
 
     settings = settings_of(spec)
     with Client(url) as client:
-        for w in client.find(workload):
-            client.set_policy(Workload(w["name"], w["nodes"], w["ranks"], w["fingerprint"]), **settings.model_dump())
-            print(f"Workload {w['id']} now uses {settings.name}.")
+        for summary in client.find(workload):
+            client.set_policy(summary.workload, **settings.model_dump())
+            print(f"Workload {summary.id} now uses {settings.name}.")
 
 
 def reset(workload: OnlyOne, url: options.Url = DEFAULT_URL) -> None:
     """Forget what a workload has learned or imported. Its controls and log stay."""
     with Client(url, timeout=60) as client:
-        client.reset(id_ := _only(client, workload))
-    print(f"Workload {id_} was reset.")
+        summary = client.reset(_only_id(client, workload))
+    print(f"Workload {summary.id} was reset.")
 
 
 def delete(workload: OnlyOne, url: options.Url = DEFAULT_URL) -> None:
     """Remove a workload, with its log."""
     with Client(url, timeout=60) as client:
-        client.delete(id_ := _only(client, workload))
-    print(f"Workload {id_} was deleted.")
+        summary = client.delete(_only_id(client, workload))
+    print(f"Workload {summary.id} was deleted.")
 
 
-def _only(client: Client, name_or_id: str) -> str:
+def _only_id(client: Client, name_or_id: str) -> str:
     """What cannot be undone is never done to several workloads at once."""
-    first, *others = ids = [str(found["id"]) for found in client.find(name_or_id)]
-    if others:
+    ids = [summary.id for summary in client.find(name_or_id)]
+    if len(ids) > 1:
         raise InvalidInputError(f"several workloads have that name, so choose by id: {', '.join(ids)}")
-    return first
+    return ids[0]

@@ -1,18 +1,29 @@
-"""Reports and progress bars for the terminal, and the options that many commands share."""
+"""What commands print and write: results, notes, reports and progress bars."""
 
 import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner_offline.reports.blocks import Block, Heading, Table
 
+_PIPED_COLUMNS = 1000  # Wide enough that no row of a table is folded.
+
+
+def print_result(content: object, blocks: Iterable[Block], as_json: bool) -> None:
+    """Print `content` for a program, or `blocks` for a person."""
+    if as_json:
+        print_json(content)
+    else:
+        show(blocks)
+
 
 def print_json(content: object) -> None:
-    print(json.dumps(content, indent=2))
+    print(json.dumps(content, indent=2, default=asdict))
 
 
 def note(*lines: str) -> None:
@@ -69,7 +80,8 @@ def _print_table(content: Table) -> None:
         drawn.add_column(name.lstrip(">"), justify="right" if name.startswith(">") else "left", overflow="fold")
     for row in content.rows:
         drawn.add_row(*(_printable(str(cell)) for cell in row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(drawn)
+    width = None if sys.stdout.isatty() else _PIPED_COLUMNS
+    Console(markup=False, emoji=False, highlight=False, width=width).print(drawn)
 
 
 def _printable(text: str) -> str:

@@ -12,6 +12,9 @@ from nccl_tuner_service.cli.display import progress
 from nccl_tuner_service.limits import EXPIRY_DAYS, KEEP_DAYS, MAX_WORKLOADS
 
 DEFAULT_DB = "nccl-tuner.db"
+_GC_THRESHOLDS = (20_000, 20, 100)  # Allocations before a young collection; collections before each older one.
+_COPY_NICENESS = 10
+
 Db = Annotated[str, Option(envvar="TUNER_DB", help="A SQLite file on a local disk, or a postgresql:// URL.")]
 
 
@@ -32,28 +35,28 @@ def serve(
     server = Server(db, host, port, Tokens.from_environment(), keep_days, max_workloads, reads_apart=True)
     # Full collections would otherwise walk every imported module, and stall all callers while they do.
     gc.freeze()
-    gc.set_threshold(20_000, 20, 100)
-    for signal_ in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again once it has drained.
-        signal.signal(signal_, lambda *_: server.stop())
+    gc.set_threshold(*_GC_THRESHOLDS)
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises them again once it has drained.
+        signal.signal(stop_signal, lambda *_: server.stop())
     print(f"Serving at {server.url} from {server.database.location}", flush=True)
     server.run()
 
 
 def backup(file: Annotated[str, Argument(help="A new SQLite file.")], db: Db = DEFAULT_DB) -> None:
     """Save the database as it is at one moment. The service may be running."""
-    copy(file, db)
+    copy(to=file, db=db)
 
 
 def restore(file: Annotated[str, Argument(help="A backup.")], db: Db = DEFAULT_DB) -> None:
     """Put a backup into a new file, or an empty PostgreSQL database."""
-    copy(db, file)
+    copy(to=db, db=file)
 
 
 def copy(
     to: Annotated[str, Argument(help="An empty PostgreSQL database, or a new file.")], db: Db = DEFAULT_DB
 ) -> None:
     """Copy the database, as when moving from SQLite to PostgreSQL."""
-    os.nice(10)  # A service on this machine has jobs waiting for it.
+    os.nice(_COPY_NICENESS)  # A service on this machine has jobs waiting for it.
     from nccl_tuner_service.storage.location import locate
     from nccl_tuner_service.storage.transfer import transfer
 

@@ -46,27 +46,30 @@ def simulate(
     from nccl_tuner_offline.clusters.builtin import SIZES
     from nccl_tuner_offline.simulation.disturbances import Disturbance, Drift, Noise, Stalls, leading_family
     from nccl_tuner_offline.simulation.job import Job
-    from nccl_tuner_service.cli import simulation, sources
+    from nccl_tuner_service.cli import sources
+    from nccl_tuner_service.cli.simulation import Simulation, measured_timings
 
-    if math.isnan(noise + stalls):
+    if math.isnan(noise) or math.isnan(stalls):
         raise InvalidInputError("--noise and --stalls must be numbers")
-    if table and cluster:
-        raise InvalidInputError("give --cluster or --table, not both")
+    options.refuse_cluster_with_table(cluster, table)
     if not table and any((action, nodes, ranks, dataset)):
         raise InvalidInputError("--action, --nodes, --ranks and --dataset are for a --table; a cluster has its own")
     if workload and not url:
         raise InvalidInputError("--workload needs --url")
 
-    wanted = [options.parse_size(text) for text in sizes.split(",")] if sizes else None
+    wanted_sizes = sorted({options.parse_size(text) for text in sizes.split(",")}) if sizes else None
     if table:
-        found = sources.measurements(table, collective, action, nodes, ranks, dataset=dataset)
-        source, timings = "measured times", simulation.measured(found, collective, nodes, ranks)
+        source = "measured times"
+        measurements = sources.measurements(table, collective, action, nodes, ranks, dataset=dataset)
+        timings = measured_timings(measurements, collective, nodes, ranks)
     else:
-        model = sources.cluster(cluster or "pcie")
+        model = sources.cluster(cluster)
         source = f"a model of {model.description}"
-        timings = model.timings(Collective(collective or "allreduce"), sorted(set(wanted or SIZES)))
+        timings = model.timings(Collective(collective or "allreduce"), wanted_sizes or SIZES)
+
     disturbances: list[Disturbance] = [Noise(noise), Stalls(stalls)]
     if drift:
-        disturbances.append(Drift(leading_family(timings), range(rounds // 3, 2 * rounds // 3)))
-    job = Job(timings, sorted(set(wanted or timings.sizes)), rounds, disturbances, delay)
-    simulation.Simulation(source, job, url, workload).show(policy or [], seed, seeds, as_json, report)
+        middle_third = range(rounds // 3, 2 * rounds // 3)
+        disturbances.append(Drift(leading_family(timings), middle_third))
+    job = Job(timings, wanted_sizes or timings.sizes, rounds, disturbances, delay)
+    Simulation(source, job, url, workload).show(policy or [], seed, seeds, as_json, report)

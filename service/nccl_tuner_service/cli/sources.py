@@ -14,6 +14,8 @@ from nccl_tuner_offline.formats.runs import Given
 from nccl_tuner_offline.measurements import Measurement, label
 from nccl_tuner_service.cli.display import note, progress
 
+DEFAULT_CLUSTER = "pcie"
+
 
 def measurements(
     files: Sequence[Path],
@@ -24,44 +26,67 @@ def measurements(
     runs: Sequence[int] | None = None,
     dataset: str | None = None,
 ) -> list[Measurement]:
-    forced = None if action is None else label(*action.split("/", 1))
-    given = Given(Collective(collective) if collective else None, forced, nodes, ranks, frozenset(runs or ()))
+    """What the files hold. `collective`, `action`, `nodes` and `ranks` fill in what a file does not say."""
+    given = Given(
+        collective=Collective(collective) if collective else None,
+        label=None if action is None else label(*action.split("/", 1)),
+        nodes=nodes,
+        ranks=ranks,
+        runs=frozenset(runs or ()),
+    )
     with progress("Reading", None):
-        found, notes = read_files(files, given)
+        everything, notes = read_files(files, given)
     note(*notes)
-    if not (kept := [measurement for measurement in found if dataset in (None, measurement.dataset)]):
-        raise InvalidInputError(f"no dataset is named {dataset!r}: expected {', '.join({m.dataset for m in found})}")
+    kept = [measurement for measurement in everything if dataset in (None, measurement.dataset)]
+    if not kept:
+        datasets = dict.fromkeys(measurement.dataset for measurement in everything)
+        raise InvalidInputError(f"no dataset is named {dataset!r}: expected {', '.join(datasets)}")
     return kept
 
 
-def note_unusable(found: Sequence[Measurement]) -> None:
-    labels = [str(m.label) if m.size_bytes else "0 bytes" for m in found if not m.action]
-    if labels:
+def note_unusable(measurements: Sequence[Measurement]) -> None:
+    unusable = [measurement for measurement in measurements if not measurement.action]
+    if unusable:
+        labels = (str(measurement.label) if measurement.size_bytes else "0 bytes" for measurement in unusable)
         listed = "; ".join(dict.fromkeys(labels))
-        note(f"{len(labels)} times are not of one action with NCCL's own channels, and teach nothing: {listed}")
+        note(f"{len(unusable)} times are not of one action with NCCL's own channels, and teach nothing: {listed}")
 
 
-def cluster(name: str) -> Cluster:
+def cluster(name: str | None) -> Cluster:
+    name = name or DEFAULT_CLUSTER
     if name not in CLUSTERS:
         raise InvalidInputError(f"unknown cluster {name!r}: expected {', '.join(CLUSTERS)}")
     return CLUSTERS[name]
 
 
 def policy_settings(specs: Sequence[str]) -> dict[str, PolicySettings]:
-    """From `all`, `NAME` or `NAME:setting=value,...`."""
-    return {one: settings_of(one) for spec in specs for one in (policies.POLICIES if spec == "all" else [spec])}
+    """The settings for each spec, with `all` standing for every policy's name."""
+    expanded: list[str] = []
+    for spec in specs:
+        expanded += policies.POLICIES if spec == "all" else [spec]
+    return {spec: settings_of(spec) for spec in expanded}
 
 
 def settings_of(spec: str) -> PolicySettings:
-    name, _, listed = spec.partition(":")
+    """From `NAME` or `NAME:setting=value,...`."""
+    name, _, assignments = spec.partition(":")
     if name not in policies.POLICIES:
         raise InvalidInputError(f"unknown policy {name!r}: expected all, {', '.join(policies.POLICIES)}")
-    pairs = [pair.partition("=") for pair in listed.split(",") if pair]
+    fields: dict[str, str | None] = {}
+    for assignment in assignments.split(","):
+        if assignment:
+            setting, _, value = assignment.partition("=")
+            fields[setting] = None if value == "null" else value
     try:
-        fields = {key: None if value == "null" else value for key, _, value in pairs}
         return policies.SETTINGS.validate_python(fields | {"name": name}, strict=False)
     except ValidationError as error:
-        first = error.errors()[0]
-        known = [field for field in policies.SETTINGS.validate_python({"name": name}).model_dump() if field != "name"]
-        cause = f"its settings are {', '.join(known) or 'none'}" if first["type"] == "extra_forbidden" else first["msg"]
-        raise InvalidInputError(f"policy {'.'.join(map(str, first['loc']))}: {cause}") from None
+        raise InvalidInputError(_first_problem(name, error)) from None
+
+
+def _first_problem(policy: str, error: ValidationError) -> str:
+    problem = error.errors()[0]
+    where = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] != "extra_forbidden":
+        return f"policy {where}: {problem['msg']}"
+    settings = policies.SETTINGS.validate_python({"name": policy}).model_dump(exclude={"name"})
+    return f"policy {where}: its settings are {', '.join(settings) or 'none'}"

@@ -1,15 +1,17 @@
 """`nccl-tuner status` and `nccl-tuner events`."""
 
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from typer import Argument, Option
 
 from nccl_tuner.client import DEFAULT_URL, Client
+from nccl_tuner.replies import Detail, Summary
 from nccl_tuner.vocabulary import MAX_BATCH
-from nccl_tuner_offline.reports.blocks import Heading, Table
+from nccl_tuner_offline.reports.blocks import Block, Heading, Table
 from nccl_tuner_service import views
 from nccl_tuner_service.cli import options
-from nccl_tuner_service.cli.display import print_json, show
+from nccl_tuner_service.cli.display import print_result
 
 AnyWorkload = Annotated[str | None, Argument(help="A name or an id. Without one, every workload.")]
 
@@ -17,23 +19,16 @@ AnyWorkload = Annotated[str | None, Argument(help="A name or an id. Without one,
 def status(workload: AnyWorkload = None, url: options.Url = DEFAULT_URL, as_json: options.JsonFlag = False) -> None:
     """Show what a running service has learned."""
     with Client(url, retries=0, timeout=30) as client:
-        found = [client.inspect(w["id"]) for w in client.find(workload)] if workload else client.workloads()
+        workloads: Sequence[Summary]
+        if workload:
+            details = [client.inspect(summary.id) for summary in client.find(workload)]
+            workloads = details
+            blocks = _details(details)
+        else:
+            workloads = client.workloads()
+            blocks = _listing(workloads, url)
         fleet = client.fleet()
-    if as_json:
-        print_json({"workloads": found, "fleet": fleet})
-        return
-    show(views.controls(fleet, "The fleet"))
-    if workload:
-        for detail in found:
-            show([Heading(detail["name"]), *views.headline(detail), views.sizes(detail["sizes"])])
-    elif found:
-        rows = [
-            (w["id"], w["name"], w["nodes"], w["ranks"], views.fingerprint(w), views.state(w), w["rewards"])
-            for w in sorted(found, key=lambda w: (w["name"], w["nodes"], w["ranks"]))
-        ]
-        show([Table(["id", "name", ">nodes", ">ranks", "fingerprint", "policy", ">rewards"], rows)])
-    else:
-        print(f"No workloads yet. To make one: nccl-tuner simulate --url {url}")
+    print_result({"workloads": workloads, "fleet": fleet}, [*views.fleet_controls(fleet), *blocks], as_json)
 
 
 def events(
@@ -44,7 +39,23 @@ def events(
 ) -> None:
     """Show what operators did, which actions failed, and when timings changed."""
     with Client(url, retries=0) as client:
-        ids = [w["id"] for w in client.find(workload)] if workload else [None]
-        found = [event for id_ in ids for event in client.events(id_, limit=limit)]
-    found = sorted(found, key=lambda event: event["time"], reverse=True)[:limit]
-    print_json({"events": found}) if as_json else show([views.events(found)])
+        workload_ids = options.workload_ids(client, workload)
+        gathered = [event for workload_id in workload_ids for event in client.events(workload_id, limit=limit)]
+    newest = sorted(gathered, key=lambda event: event.time, reverse=True)[:limit]
+    print_result({"events": newest}, [views.events(newest)], as_json)
+
+
+def _details(details: Sequence[Detail]) -> Iterator[Block]:
+    for detail in details:
+        yield Heading(detail.name)
+        yield from views.headline(detail)
+        yield views.sizes(detail.sizes)
+
+
+def _listing(summaries: Sequence[Summary], url: str) -> Iterator[Block]:
+    if not summaries:
+        yield f"No workloads yet. To make one: nccl-tuner simulate --url {url}"
+        return
+    in_order = sorted(summaries, key=lambda summary: (summary.name, summary.nodes, summary.ranks))
+    rows = [[summary.id, summary.name, *views.summary_cells(summary)] for summary in in_order]
+    yield Table(["id", "name", *views.SUMMARY_COLUMNS], rows)
