@@ -8,6 +8,11 @@ from nccl_tuner.context import Context, locate
 from nccl_tuner.vocabulary import Action, Collective
 
 
+def nearest_power_of_two(size_bytes: int) -> int:
+    exponent, _ = locate(size_bytes)
+    return 1 << exponent
+
+
 class Rule(BaseModel, frozen=True):
     """An action, and where it applies. Null means everywhere."""
 
@@ -17,7 +22,9 @@ class Rule(BaseModel, frozen=True):
     """A power of two, which stands for the sizes nearest to it."""
 
     def covers(self, collective: Collective, size_bytes: int) -> bool:
-        return self.collective in (None, collective) and self.size_bytes in (None, 2 ** locate(size_bytes)[0])
+        if self.collective not in (None, collective):
+            return False
+        return self.size_bytes is None or self.size_bytes == nearest_power_of_two(size_bytes)
 
 
 class Controls(BaseModel):
@@ -42,15 +49,26 @@ class Ruling(NamedTuple):
     """What must be answered, if the policy has no say. It is always in the mask."""
 
 
-def rule(context: Context, workload: Controls, fleet: Controls) -> Ruling:
+def apply_controls(context: Context, workload: Controls, fleet: Controls) -> Ruling:
     """Controls only ever narrow a mask. Off comes first, then failures and bans, then pins, then a freeze."""
-    collective, size_bytes, mask = context
-    if withheld := workload.failed + workload.bans + fleet.bans:
-        gone = {entry.action for entry in withheld if entry.covers(collective, size_bytes)}
-        context = context._replace(mask=tuple(action for action in mask if action not in gone))
+    context = _without(workload.failed + workload.bans + fleet.bans, context)
     if fleet.off or workload.off:
         return Ruling(context, Action.DEFAULT)
-    for entry in reversed((workload.frozen or []) + workload.pins):
-        if entry.covers(collective, size_bytes):
-            return Ruling(context, entry.action if entry.action in context.mask else Action.DEFAULT)
-    return Ruling(context, None if workload.frozen is None else Action.DEFAULT)
+
+    imposed = (workload.frozen or []) + workload.pins
+    for rule in reversed(imposed):
+        if rule.covers(context.collective, context.size_bytes):
+            action = rule.action if rule.action in context.mask else Action.DEFAULT
+            return Ruling(context, action)
+
+    if workload.frozen is not None:
+        return Ruling(context, Action.DEFAULT)
+    return Ruling(context, None)
+
+
+def _without(rules: list[Rule], context: Context) -> Context:
+    withheld = {rule.action for rule in rules if rule.covers(context.collective, context.size_bytes)}
+    if not withheld:
+        return context
+    mask = tuple(action for action in context.mask if action not in withheld)
+    return context._replace(mask=mask)

@@ -4,6 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+logger = logging.getLogger("nccl-tuner")
+
 
 class JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -22,4 +24,4 @@ def configure() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(JsonLines())
     logging.basicConfig(handlers=[handler])
-    logging.getLogger("nccl-tuner").setLevel(logging.INFO)
+    logger.setLevel(logging.INFO)

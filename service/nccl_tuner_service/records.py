@@ -1,6 +1,7 @@
 """What the service remembers, apart from how it is stored and how it is sent."""
 
 import re
+import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -13,10 +14,20 @@ from nccl_tuner_service.controls import Controls
 Stamp = int
 """Microseconds since 1970, nudged forward so that a workload's stamps only rise.
 
-A stamp orders the log, dates an entry, versions a workload and names a decision. Because it follows the clock,
+A stamp orders the log, dates its rows, versions a workload and names a decision. Because it follows the clock,
 ids stay unique even if the database is replaced by an older copy or an empty one.
 """
-DAY: Stamp = 86_400 * 10**6
+SECOND: Stamp = 10**6
+DAY: Stamp = 86_400 * SECOND
+
+FLEET = ""
+"""Takes the place of a workload's id in an event that concerns them all."""
+
+_DECISION_ID = re.compile("(?P<workload_id>[0-9a-f]{16})-(?P<stamp>[0-9a-f]{14})")
+
+
+def now() -> Stamp:
+    return time.time_ns() // 1000
 
 
 class DecisionId(NamedTuple):
@@ -28,10 +39,10 @@ class DecisionId(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        return cls(text[:16], int(text[17:], 16)) if _DECISION_ID.fullmatch(text) else None
-
-
-_DECISION_ID = re.compile("[0-9a-f]{16}-[0-9a-f]{14}")
+        match = _DECISION_ID.fullmatch(text)
+        if match is None:
+            return None
+        return cls(match["workload_id"], int(match["stamp"], 16))
 
 
 NO_DECISION = DecisionId("", 0)
@@ -63,12 +74,12 @@ class LoggedDecision:
     reward: Reward | None = None
 
     @property
-    def call(self) -> Stamp:
+    def call_stamp(self) -> Stamp:
         """The stamp of the first decision of its call."""
         return self.id.stamp - self.position
 
 
-class Answer(NamedTuple):
+class AnsweredKey(NamedTuple):
     """What a key was given: `size` decisions with consecutive stamps, for the requests with this digest."""
 
     workload_id: str
@@ -78,15 +89,23 @@ class Answer(NamedTuple):
     size: int
 
 
+class Snapshot(NamedTuple):
+    """A workload's policy, as JSON, once it had seen the log up to `version`."""
+
+    workload_id: str
+    version: Stamp
+    state: str
+
+
 class Event(NamedTuple):
     workload_id: str
-    """Empty for the fleet."""
+    """Or `FLEET`."""
     stamp: Stamp
     what: str
     detail: dict[str, Any]
 
 
-class Imported(NamedTuple):
+class ImportedTime(NamedTuple):
     collective: Collective
     size_bytes: int
     action: Action
@@ -100,6 +119,7 @@ class WorkloadRecord:
     settings: PolicySettings = field(default_factory=DefaultSettings)
     controls: Controls = field(default_factory=Controls)
     version: Stamp = 0
+    """The latest stamp that it has given out."""
     since: Stamp = 0
     """When learning last began: at creation or at a reset."""
     decisions: int = 0

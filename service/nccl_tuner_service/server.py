@@ -19,9 +19,17 @@ from nccl_tuner_service.storage.database import Database
 
 NO_TOKENS = Tokens()
 
+# Longer than a typical epoch, so that a job's connection is still there when it reports.
+KEEP_ALIVE_SECONDS = 600
+DRAIN_SECONDS = 2
+BACKLOG_CONNECTIONS = 2048
+
 
 class Server:
-    """Takes the port and opens the database at once, so that either failure is one clear error."""
+    """Takes the port and opens the database at once, so that either failure is one clear error.
+
+    With `reads_apart`, pages and inspections are made in a second process, where they cannot hold up jobs.
+    """
 
     def __init__(
         self,
@@ -33,25 +41,25 @@ class Server:
         max_workloads: int = MAX_WORKLOADS,
         reads_apart: bool = False,
     ) -> None:
-        self._socket = _listen(host, port, guarded=bool(tokens))
+        self._socket = _listen(host, port, has_tokens=bool(tokens))
         try:
             self.database = Database(db)
         except BaseException:
             self._socket.close()
             raise
-        address, port = self._socket.getsockname()[:2]
-        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self.url = _url_of(self._socket)
+
         reader = ProcessReader(self.database, dashboard.warm_up) if reads_apart else Reader(self.database)
+        app = create_app(self.database, reader, dashboard.routes(reader), tokens, keep_days, max_workloads)
         config = uvicorn.Config(
-            create_app(self.database, reader, dashboard.routes(reader), tokens, keep_days, max_workloads),
+            app,
             log_config=None,
             log_level="warning",
             access_log=False,
             proxy_headers=False,
             ws="none",
-            # Longer than a typical epoch, so that a job's connection is still there when it reports.
-            timeout_keep_alive=600,
-            timeout_graceful_shutdown=2,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS,
         )
         self._uvicorn = uvicorn.Server(config)
 
@@ -64,6 +72,7 @@ class Server:
 
     @contextmanager
     def in_background(self) -> Iterator[str]:
+        """Serve from a thread, and give the URL."""
         thread = threading.Thread(target=self.run, name="server")
         thread.start()
         try:
@@ -73,16 +82,26 @@ class Server:
             thread.join()
 
 
-def _listen(host: str, port: int, guarded: bool) -> socket.socket:
+def _listen(host: str, port: int, has_tokens: bool) -> socket.socket:
     try:
-        family, *_, address = min(socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM))
+        candidates = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise InvalidInputError(f"--host {host!r} is not an address or a known name") from None
-    if not guarded and not ipaddress.ip_address(address[0]).is_loopback:
+    family, *_, address = min(candidates)  # IPv4 sorts first.
+    ip, *_ = address
+
+    if not has_tokens and not ipaddress.ip_address(ip).is_loopback:
         raise InvalidInputError(
             f"refusing to listen on {host!r}: set TUNER_TOKEN and TUNER_ADMIN_TOKEN, or use only loopback"
         )
     try:
-        return socket.create_server(address[:2], family=family, backlog=2048)
+        return socket.create_server((ip, port), family=family, backlog=BACKLOG_CONNECTIONS)
     except OSError as error:
         raise UnavailableError(f"cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}") from error
+
+
+def _url_of(listener: socket.socket) -> str:
+    ip, port, *_ = listener.getsockname()
+    if listener.family == socket.AF_INET6:
+        return f"http://[{ip}]:{port}"
+    return f"http://{ip}:{port}"

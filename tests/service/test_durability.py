@@ -61,8 +61,8 @@ def test_twenty_kills_under_load_lose_nothing_that_was_acknowledged(tmp_path):
     with closing(Database(str(db))) as database, database.read() as store:
         for workload in workloads:
             record = store.workload(workload.id)
-            assert store.snapshot(workload.id)[0] > record.since
-            unbroken = live.Live(record, policies.create(record.settings))
+            assert store.snapshot(workload.id).version > record.since
+            unbroken = live.LoadedWorkload(record, policies.create(record.settings))
             live.replay(store, unbroken, after=0)
             assert policies.dump(live.load(store, record).policy) == policies.dump(unbroken.policy)
 

@@ -8,7 +8,7 @@ import pytest
 
 from nccl_tuner import Client, Request, Reward, UnavailableError, Workload
 from nccl_tuner.learning import policies
-from nccl_tuner_service.core import live
+from nccl_tuner_service.core import cache, live
 from nccl_tuner_service.server import Server
 from nccl_tuner_service.storage.database import Database
 from tests.postgres import running
@@ -19,7 +19,7 @@ REQUESTS = [Request("allreduce", 2**power) for power in range(16, 22)]
 
 @pytest.mark.parametrize("cached", [0, 10**6])
 def test_two_replicas_act_as_one(postgres, workload, monkeypatch, cached):
-    monkeypatch.setattr(live, "CACHE_BYTES", cached)
+    monkeypatch.setattr(cache, "CACHE_BYTES", cached)
     db = postgres.new_database()
     with Server(db).in_background() as a, Server(db).in_background() as b, Client(a) as one, Client(b) as two:
         one.set_policy(workload, "sweep")
@@ -97,6 +97,6 @@ def test_replicas_and_the_database_crash_under_load_and_lose_nothing():
                     == len(given)
                     == detail["decisions"]
                 )
-                unbroken = live.Live(store.workload(workload.id), policies.create(policies.DefaultSettings()))
+                unbroken = live.LoadedWorkload(store.workload(workload.id), policies.create(policies.DefaultSettings()))
                 live.replay(store, unbroken, after=0)
                 assert policies.dump(live.load(store, unbroken.record).policy) == policies.dump(unbroken.policy)

@@ -6,16 +6,14 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Response
-from fastapi.responses import PlainTextResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi import APIRouter, FastAPI
 from starlette.types import ASGIApp
 
 from nccl_tuner.access import Tokens
-from nccl_tuner_service.api import controls, errors, jobs, workloads
+from nccl_tuner_service.api import controls, errors, jobs, monitoring, workloads
 from nccl_tuner_service.api.gate import Gate
-from nccl_tuner_service.api.intake import Shortcut
 from nccl_tuner_service.api.metrics import Metrics
+from nccl_tuner_service.api.shortcut import Shortcut
 from nccl_tuner_service.core.reader import Reader
 from nccl_tuner_service.core.retention import keep_pruning
 from nccl_tuner_service.core.writer import Writer
@@ -36,8 +34,9 @@ If the service has tokens, the job token opens decisions, rewards, export and me
 def create_app(
     database: Database, reader: Reader, pages: APIRouter, tokens: Tokens, keep_days: float, max_workloads: int
 ) -> ASGIApp:
-    """The application closes `database` and `reader` when it shuts down."""
-    writer, metrics = Writer(database, max_workloads), Metrics()
+    """The API, with `pages` served beside it. The application closes `database` and `reader` when it shuts down."""
+    writer = Writer(database, max_workloads)
+    metrics = Metrics()
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -58,33 +57,22 @@ def create_app(
         generate_unique_id_function=lambda route: route.name,
     )
     errors.install(app)
-    app.include_router(for_jobs := jobs.routes(writer, metrics))
+    job_routes = jobs.routes(writer, metrics)
+    app.include_router(job_routes)
     app.include_router(workloads.routes(writer, reader))
     app.include_router(controls.routes(writer, reader))
     app.include_router(pages)
+    app.include_router(monitoring.routes(database, metrics))
     _describe_tokens(app)
-
-    @app.get("/healthz", tags=["monitoring"], openapi_extra={"security": []})
-    def health() -> dict[str, str]:
-        """200 while the database can be read."""
-        with database.read() as store:
-            store.workloads(name=None, after="", limit=1)
-        return {"status": "ok"}
-
-    @app.get("/metrics", tags=["monitoring"], response_class=PlainTextResponse)
-    async def prometheus_metrics() -> Response:
-        """Counters since the process started, in Prometheus's text format."""
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    return Gate(Shortcut(app, for_jobs), tokens, metrics)
+    return Gate(Shortcut(app, job_routes), tokens, metrics)
 
 
 def _describe_tokens(app: FastAPI) -> None:
     """The gate checks tokens before any route, so FastAPI does not know of them."""
-    plain = app.openapi
+    without_tokens = app.openapi
 
     def openapi() -> dict[str, Any]:
-        schema = plain()
+        schema = without_tokens()
         schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         return schema | {"security": [{"token": []}]}
 

@@ -22,36 +22,50 @@ from nccl_tuner.vocabulary import (
     mask_of,
 )
 from nccl_tuner.workload import Workload
-from nccl_tuner_service.core.imports import Lesson
-from nccl_tuner_service.core.operations import Order
-from nccl_tuner_service.core.tuning import Question
-from nccl_tuner_service.records import NO_DECISION, DecisionId, Imported, Reward
+from nccl_tuner_service.core.decisions import DecisionCall
+from nccl_tuner_service.core.imports import Import
+from nccl_tuner_service.core.operations import ControlChange
+from nccl_tuner_service.records import NO_DECISION, DecisionId, ImportedTime, Reward
 
 _PRINTABLE = r"^[^\x00-\x1f\x7f-\x9f]*$"
+_MAX_NAME_CHARACTERS = 256
+_MAX_TEXT_CHARACTERS = 1024
+_MAX_WORD_CHARACTERS = 64
+_MAX_ALLOWED_ACTIONS = 64
+_MAX_FINGERPRINT_FIELDS = 64
+# In µs or GB/s. Within these, no conversion between a time and a bandwidth overflows.
+_MIN_MEASUREMENT = 1e-15
+_MAX_MEASUREMENT = 1e15
 
 
-def _read_as(kind: Callable[[Any], object]) -> AfterValidator:
+def _read_as(parse: Callable[[Any], object]) -> AfterValidator:
     """Names are taken as text first, so that a wrong one gets the vocabulary's own message."""
-    read = lru_cache(maxsize=1024)(kind)
-    return AfterValidator(lambda name: read(name))
+    cached_parse = lru_cache(maxsize=1024)(parse)
+    return AfterValidator(lambda name: cached_parse(name))
 
 
 def _not_tiny(value: float) -> float:
-    if value < 1e-15:
-        raise ValueError("Input should be at least 1e-15")
+    if value < _MIN_MEASUREMENT:
+        raise ValueError(f"Input should be at least {_MIN_MEASUREMENT}")
     return value
 
 
-Name = Annotated[str, StringConstraints(min_length=1, max_length=256, pattern=_PRINTABLE)]
-Text = Annotated[str, StringConstraints(max_length=1024, pattern=_PRINTABLE)]
+Name = Annotated[str, StringConstraints(min_length=1, max_length=_MAX_NAME_CHARACTERS, pattern=_PRINTABLE)]
+Text = Annotated[str, StringConstraints(max_length=_MAX_TEXT_CHARACTERS, pattern=_PRINTABLE)]
+Word = Annotated[str, StringConstraints(max_length=_MAX_WORD_CHARACTERS)]
+Fingerprint = Annotated[dict[Name, Text], Field(max_length=_MAX_FINGERPRINT_FIELDS)]
+
 Count = Annotated[int, Field(strict=True, ge=1, le=MAX_RANKS)]
 Limit = Annotated[int, Field(ge=1, le=MAX_BATCH)]
 Size = Annotated[int, Field(strict=True, ge=1, le=MAX_SIZE_BYTES)]
-Measurement = Annotated[float, Field(strict=True, gt=0, le=1e15, allow_inf_nan=False), AfterValidator(_not_tiny)]
-Word = Annotated[str, StringConstraints(max_length=64)]
+Measurement = Annotated[
+    float, Field(strict=True, gt=0, le=_MAX_MEASUREMENT, allow_inf_nan=False), AfterValidator(_not_tiny)
+]
+
+# Once validated, these hold a `Collective`, an `Action` and a `Mask`.
 CollectiveName = Annotated[Word, _read_as(Collective)]
 ActionName = Annotated[Word, _read_as(Action)]
-ActionNames = Annotated[tuple[Word, ...], Field(max_length=64), _read_as(mask_from)]
+ActionNames = Annotated[tuple[Word, ...], Field(max_length=_MAX_ALLOWED_ACTIONS), _read_as(mask_from)]
 
 
 class Body(BaseModel):
@@ -64,7 +78,7 @@ class WorkloadBody(Body):
     name: Name = Field(examples=["llama-70b"])
     nodes: Count = Field(examples=[2])
     ranks: Count = Field(examples=[16])
-    fingerprint: Annotated[dict[Name, Text], Field(max_length=64)] | None = Field(None, examples=[{"gpu": "H100"}])
+    fingerprint: Fingerprint | None = Field(None, examples=[{"gpu": "H100"}])
     """Whatever else changes the timings: the GPU, NCCL's version, the fabric."""
 
     @model_validator(mode="after")
@@ -73,7 +87,7 @@ class WorkloadBody(Body):
             raise ValueError(f"ranks ({self.ranks}) must be at least nodes ({self.nodes})")
         return self
 
-    def workload(self) -> Workload:
+    def to_workload(self) -> Workload:
         return Workload(self.name, self.nodes, self.ranks, self.fingerprint or {})
 
 
@@ -86,9 +100,10 @@ class RequestBody(Body):
     """The `algorithm/protocol` pairs that this cluster can run; `default` is always allowed.
     Left out, it means Ring (and for allreduce, Tree) with LL or Simple, which are safe everywhere."""
 
-    def context(self) -> Context:
+    def to_context(self) -> Context:
         collective = cast(Collective, self.collective)
-        return Context(collective, self.size_bytes, cast(Mask | None, self.allowed) or mask_of(collective))
+        mask = cast(Mask, self.allowed) or mask_of(collective)
+        return Context(collective, self.size_bytes, mask)
 
 
 class DecisionsBody(Body):
@@ -97,9 +112,10 @@ class DecisionsBody(Body):
     """Calls with one workload, key and requests get one answer. Name the launch attempt and the epoch."""
     requests: list[RequestBody] = Field(min_length=1, max_length=MAX_BATCH)
 
-    def question(self) -> Question:
-        workload = self.workload.workload()
-        return Question(workload, workload.id, self.key, [request.context() for request in self.requests])
+    def to_call(self) -> DecisionCall:
+        workload = self.workload.to_workload()
+        contexts = [request.to_context() for request in self.requests]
+        return DecisionCall(workload, workload.id, self.key, contexts)
 
 
 class RewardBody(Body):
@@ -107,7 +123,7 @@ class RewardBody(Body):
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"id": "<a decision's id>", "busbw": 182.4}]})
 
-    id: str = Field(max_length=256)
+    id: str = Field(max_length=_MAX_NAME_CHARACTERS)
     busbw: Measurement | None = None
     """Bus bandwidth in GB/s, as nccl-tests prints it."""
     algbw: Measurement | None = None
@@ -118,12 +134,14 @@ class RewardBody(Body):
 
     @model_validator(mode="after")
     def _says_one_thing(self) -> Self:
-        if (self.busbw, self.algbw, self.time_us, self.outcome).count(None) != 3:
+        fields = (self.busbw, self.algbw, self.time_us, self.outcome)
+        if len(fields) - fields.count(None) != 1:
             raise ValueError("give exactly one of busbw, algbw, time_us and outcome")
         return self
 
-    def reward(self) -> Reward:
-        return Reward(DecisionId.parse(self.id) or NO_DECISION, self.time_us, self.outcome, self.busbw, self.algbw)
+    def to_reward(self) -> Reward:
+        decision_id = DecisionId.parse(self.id) or NO_DECISION
+        return Reward(decision_id, self.time_us, self.outcome, self.busbw, self.algbw)
 
 
 class RewardsBody(Body):
@@ -142,17 +160,21 @@ class TimesBody(Body):
     """Pairs of size_bytes and time_us."""
 
 
-class LessonBody(Body):
+class WorkloadTimesBody(Body):
     workload: WorkloadBody
     measured: list[TimesBody] = Field(min_length=1)
 
-    def lesson(self) -> Lesson:
-        times = (Imported(Collective(m.collective), s, Action(m.action), t) for m in self.measured for s, t in m.times)
-        return Lesson(self.workload.workload(), Counter(times))
+    def to_import(self) -> Import:
+        times = Counter(
+            ImportedTime(Collective(series.collective), size_bytes, Action(series.action), time_us)
+            for series in self.measured
+            for size_bytes, time_us in series.times
+        )
+        return Import(self.workload.to_workload(), times)
 
 
 class ImportBody(Body):
-    workloads: list[LessonBody] = Field(min_length=1, max_length=MAX_BATCH)
+    workloads: list[WorkloadTimesBody] = Field(min_length=1, max_length=MAX_BATCH)
 
 
 class ControlBody(Body):
@@ -167,9 +189,11 @@ class ControlBody(Body):
     size_bytes: Size | None = None
     """Only the sizes that are nearest to the same power of two."""
 
-    def order(self) -> Order:
-        action, collective = (
-            Action(self.action) if self.action else None,
-            Collective(self.collective) if self.collective else None,
+    def to_change(self) -> ControlChange:
+        return ControlChange(
+            control=self.control,
+            workload_id=self.workload_id,
+            action=Action(self.action) if self.action else None,
+            collective=Collective(self.collective) if self.collective else None,
+            size_bytes=self.size_bytes,
         )
-        return Order(self.control, self.workload_id, action, collective, self.size_bytes)

@@ -23,7 +23,8 @@ def routes(writer: Writer, reader: Reader) -> APIRouter:
 
         No control can produce an action outside `allowed`, or change the answer to a key that was already answered.
         """
-        return await writer.operate(lambda session: operations.control(session, body.order()))
+        change = body.to_change()
+        return await writer.operate(lambda transaction: operations.change_controls(transaction, change))
 
     @router.get("/controls")
     async def fleet_controls() -> Controls:
@@ -33,6 +34,6 @@ def routes(writer: Writer, reader: Reader) -> APIRouter:
     @router.get("/events", response_model=Events)
     async def list_events(workload_id: Name | None = None, limit: Limit = 100) -> Response:
         """What operators did, which actions failed, and when timings were seen to change. Newest first."""
-        return await queries.answer(reader, queries.events, workload_id, limit)
+        return await queries.respond(reader, queries.events, workload_id, limit)
 
     return router

@@ -1,6 +1,5 @@
 """Every refusal is JSON with a one-line `message`."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,9 @@ from starlette.exceptions import HTTPException
 
 from nccl_tuner.errors import KeyConflictError, NotFoundError, TunerError, UnavailableError
 from nccl_tuner_service.api.replies import Error, Problem
+from nccl_tuner_service.logs import logger
 
-REFUSED = (RequestValidationError, HTTPException, TunerError)
+REFUSALS = (RequestValidationError, HTTPException, TunerError)
 
 _STATUSES: dict[type, int] = {NotFoundError: 404, KeyConflictError: 409}
 _MEANINGS = {
@@ -25,7 +25,10 @@ _MEANINGS = {
     503: "The service is overloaded, or cannot use its database. Retry.",
 }
 
-logger = logging.getLogger("nccl-tuner")
+_RETRY_AFTER_SECONDS = 1
+_MAX_PROBLEMS = 20
+_MAX_PROBLEMS_IN_MESSAGE = 3
+_MAX_FIELD_CHARACTERS = 60
 
 
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -36,17 +39,14 @@ def install(app: FastAPI) -> None:
     async def handle(_: Request, error: Exception) -> Response:
         return refusal(error)
 
-    for kind in REFUSED:
-        app.add_exception_handler(kind, handle)
+    for error_type in REFUSALS:
+        app.add_exception_handler(error_type, handle)
 
 
 def refusal(error: Exception) -> Response:
     match error:
         case RequestValidationError():
-            found = error.errors()[:20]
-            problems = [Problem(loc=e["loc"], msg=e["msg"].removeprefix("Value error, ")) for e in found]
-            message = "; ".join(f"{_field(problem.loc)}: {problem.msg}" for problem in problems[:3])
-            return _reply(422, Error(message=message, detail=problems))
+            return _reply(422, _malformed(error))
         case HTTPException():
             return _reply(error.status_code, Error(message=error.detail), error.headers)
         case UnavailableError():
@@ -55,11 +55,30 @@ def refusal(error: Exception) -> Response:
     return _reply(_STATUSES.get(type(error), 422), Error(message=str(error)))
 
 
-def _field(location: list[str | int]) -> str:
-    """`requests[0].size_bytes`. The first part only says body, query or path."""
-    parts = [f"[{part}]" if isinstance(part, int) else f".{part!r:.60}".replace("'", "") for part in location]
-    return "".join(parts[1:] or parts).lstrip(".")
+def _malformed(error: RequestValidationError) -> Error:
+    problems = [
+        Problem(loc=problem["loc"], msg=problem["msg"].removeprefix("Value error, "))
+        for problem in error.errors()[:_MAX_PROBLEMS]
+    ]
+    lines = [f"{_field_path(problem.loc)}: {problem.msg}" for problem in problems[:_MAX_PROBLEMS_IN_MESSAGE]]
+    return Error(message="; ".join(lines), detail=problems)
+
+
+def _field_path(location: list[str | int]) -> str:
+    """Such as `requests[0].size_bytes`."""
+    path = ""
+    # The first part only says body, query or path, so it is shown only if it stands alone.
+    for part in location[1:] or location:
+        if isinstance(part, int):
+            path += f"[{part}]"
+        else:
+            # An unknown field's name is the caller's own text, and must not break the line.
+            escaped = repr(part)[:_MAX_FIELD_CHARACTERS]
+            path += "." + escaped.replace("'", "")
+    return path.lstrip(".")
 
 
 def _reply(status: int, error: Error, headers: Mapping[str, str] | None = None) -> Response:
-    return JSONResponse(error.model_dump(), status, {"Retry-After": "1"} if status == 503 else headers)
+    if status == 503:
+        headers = {"Retry-After": str(_RETRY_AFTER_SECONDS)}
+    return JSONResponse(error.model_dump(), status, headers)

@@ -1,17 +1,13 @@
 """What every request passes first: who may call, and whether there is room. It is plain ASGI, for speed."""
 
 import asyncio
-import base64
-import binascii
-import hashlib
-import hmac
-import re
 import time
 
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nccl_tuner.access import JOB_ROUTES, Tokens
+from nccl_tuner.access import Tokens
+from nccl_tuner_service.api.authorisation import Authoriser
 from nccl_tuner_service.api.errors import refusal
 from nccl_tuner_service.api.intake import MAX_BODY_BYTES, check_length
 from nccl_tuner_service.api.metrics import Metrics
@@ -20,99 +16,90 @@ from nccl_tuner_service.api.metrics import Metrics
 BUDGET_BYTES = 24 * 2**20
 CALL_BYTES = 12 * 2**10
 
-_OPEN = frozenset(("/healthz", "/docs", "/openapi.json"))
-_FOR_JOBS = frozenset((*JOB_ROUTES, "/metrics"))
-_URGENT = frozenset(("/metrics", "/v1/controls"))  # These have some more room, to see an overload and act on it.
-_LOOPBACK = re.compile(rb"(localhost|127(\.\d{1,3}){3}|\[::1\])(:\d+)?", re.IGNORECASE)
-
-Headers = dict[bytes, bytes]
+_OPEN_PATHS = frozenset(("/healthz", "/docs", "/openapi.json"))
+_URGENT_PATHS = frozenset(("/metrics", "/v1/controls"))  # These have some more room, to see an overload and act on it.
 
 
 class Gate:
     def __init__(self, app: ASGIApp, tokens: Tokens, metrics: Metrics) -> None:
-        self._app, self._metrics, self._guarded = app, metrics, bool(tokens)
-        self._job, self._admin = (_digest(token.encode()) if token else b"" for token in (tokens.job, tokens.admin))
-        self._charged = 0
-        metrics.load.set_function(lambda: self._charged / BUDGET_BYTES)
+        self._app = app
+        self._authoriser = Authoriser(tokens)
+        self._metrics = metrics
+        self._budget = _Budget()
+        metrics.load.set_function(lambda: self._budget.used_bytes / BUDGET_BYTES)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        started, status, charge, path = time.perf_counter(), 0, 0, scope["path"]
+            await self._app(scope, receive, send)
+            return
 
-        async def watched(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        async def charged() -> Message:
-            nonlocal charge
-            message = await receive()
-            charge += self._charge(path, len(message.get("body", b"")))
-            return message
-
-        app, chunked = self._app, False
+        started = time.perf_counter()
+        exchange = _Exchange(scope["path"], receive, send, self._budget)
+        app = self._app
         try:
-            if path not in _OPEN:
-                headers = dict(scope["headers"])
-                self._authorise(path, headers) if self._guarded else _refuse_other_sites(scope["method"], headers)
-                check_length(length := int(headers.get(b"content-length", 0)))
-                charge, chunked = self._charge(path, CALL_BYTES + length), b"transfer-encoding" in headers
+            self._admit(scope, exchange)
         except HTTPException as error:
             app = refusal(error)
+
         try:
-            await app(scope, charged if chunked else receive, watched)
+            await app(scope, exchange.receive_chunk if exchange.chunked else receive, exchange.send)
         except asyncio.CancelledError:  # uvicorn has waited long enough to shut down, and would send a 500.
-            if not status:
-                await refusal(HTTPException(503, "the service is shutting down"))(scope, receive, watched)
+            if exchange.status is None:
+                response = refusal(HTTPException(503, "the service is shutting down"))
+                await response(scope, receive, exchange.send)
         finally:
-            self._charged -= charge
-            self._metrics.count_request(path, status or 500, time.perf_counter() - started)
+            self._budget.refund(exchange.charged_bytes)
+            self._metrics.count_request(exchange.path, exchange.status or 500, time.perf_counter() - started)
 
-    def _authorise(self, path: str, headers: Headers) -> None:
-        # A browser resends Basic credentials for any site that asks, so they open only pages, which change nothing.
-        is_page = path == "/" or path.startswith("/workloads/")
-        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        if is_page and scheme.lower() == b"basic":
-            token = _password(token)
-        elif scheme.lower() != b"bearer":
-            token = b""
-        given = _digest(token.strip())
-        is_admin, is_job = hmac.compare_digest(given, self._admin), hmac.compare_digest(given, self._job)
-        if is_admin or (is_job and path in _FOR_JOBS):
+    def _admit(self, scope: Scope, exchange: "_Exchange") -> None:
+        if exchange.path in _OPEN_PATHS:
             return
-        if is_job and not is_page:
-            raise HTTPException(403, "this needs the admin token, TUNER_ADMIN_TOKEN")
-        needed = "TUNER_TOKEN" if path in _FOR_JOBS else "TUNER_ADMIN_TOKEN"
-        challenge = {"WWW-Authenticate": 'Basic realm="nccl-tuner"' if is_page else "Bearer"}
-        raise HTTPException(401, f"the token is missing or wrong: send the service's {needed}", challenge)
+        headers = dict(scope["headers"])
+        self._authoriser.check(scope["method"], exchange.path, headers)
+        body_bytes = int(headers.get(b"content-length", 0))
+        check_length(body_bytes)
+        exchange.charge(CALL_BYTES + body_bytes)
+        exchange.chunked = b"transfer-encoding" in headers
 
-    def _charge(self, path: str, cost: int) -> int:
-        if self._charged + cost > BUDGET_BYTES + MAX_BODY_BYTES * (path in _URGENT):
+
+class _Budget:
+    """The room for calls under way."""
+
+    def __init__(self) -> None:
+        self.used_bytes = 0
+
+    def charge(self, path: str, size_bytes: int) -> None:
+        limit_bytes = BUDGET_BYTES + MAX_BODY_BYTES if path in _URGENT_PATHS else BUDGET_BYTES
+        if self.used_bytes + size_bytes > limit_bytes:
             raise HTTPException(503, "the service is overloaded: try again shortly")
-        self._charged += cost
-        return cost
+        self.used_bytes += size_bytes
+
+    def refund(self, size_bytes: int) -> None:
+        self.used_bytes -= size_bytes
 
 
-def _refuse_other_sites(method: str, headers: Headers) -> None:
-    """With no token, only the browser stands between any web page and this port."""
-    host = headers.get(b"host", b"localhost")
-    if not _LOOPBACK.fullmatch(host):
-        raise HTTPException(403, "Host: without tokens, the service answers only to localhost")
-    if method != "GET":
-        if headers.get(b"origin", b"http://" + host) != b"http://" + host:
-            raise HTTPException(403, "Origin: without tokens, other sites may not call the service")
-        if not headers.get(b"content-type", b"application/json").lower().startswith(b"application/json"):
-            raise HTTPException(422, "Content-Type: must be application/json")
+class _Exchange:
+    """One request and its response: what it has been charged, and which status it got."""
 
+    def __init__(self, path: str, receive: Receive, send: Send, budget: _Budget) -> None:
+        self.path = path
+        self.status: int | None = None
+        self.charged_bytes = 0
+        self.chunked = False
+        self._receive = receive
+        self._send = send
+        self._budget = budget
 
-def _digest(token: bytes) -> bytes:
-    """Digests have one length, so comparing them gives away nothing of a token's."""
-    return hashlib.sha256(token).digest()
+    def charge(self, size_bytes: int) -> None:
+        self._budget.charge(self.path, size_bytes)
+        self.charged_bytes += size_bytes
 
+    async def receive_chunk(self) -> Message:
+        """A chunked body does not declare its length, so it is charged as it arrives."""
+        message = await self._receive()
+        self.charge(len(message.get("body", b"")))
+        return message
 
-def _password(credentials: bytes) -> bytes:
-    try:
-        return base64.b64decode(credentials).partition(b":")[2]
-    except binascii.Error:
-        return b""
+    async def send(self, message: Message) -> None:
+        self.status = message.get("status", self.status)
+        await self._send(message)

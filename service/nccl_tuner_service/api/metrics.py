@@ -8,27 +8,33 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from nccl_tuner.vocabulary import Status
 
 _ROUTES = {"/v1/decisions": "decisions", "/v1/rewards": "rewards"}
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
+_BUCKETS_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
 class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self.decisions = Counter("tuner_decisions", "Decisions sent, repeats included.", registry=registry)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.decisions = Counter("tuner_decisions", "Decisions sent, repeats included.", registry=self.registry)
         self.load = Gauge(
-            "tuner_load", "The share in use of the room for calls. At 1, calls get 503.", registry=registry
+            "tuner_load", "The share in use of the room for calls. At 1, calls get 503.", registry=self.registry
         )
-        rewards = Counter("tuner_rewards", "Rewards received.", ["status"], registry=registry)
+        rewards = Counter("tuner_rewards", "Rewards received.", ["status"], registry=self.registry)
+        latency = Histogram(
+            "tuner_request_seconds",
+            "Time to answer.",
+            ["route", "code"],
+            buckets=_BUCKETS_SECONDS,
+            registry=self.registry,
+        )
+        # Finding a series by its labels costs more than counting in it.
         self._rewards = {status: rewards.labels(status) for status in Status}
-        requests = Histogram(
-            "tuner_request_seconds", "Time to answer.", ["route", "code"], buckets=_SECONDS, registry=registry
-        )
-        self._requests = cache(requests.labels)
+        self._latency = cache(latency.labels)
 
     def count_rewards(self, statuses: Sequence[Status]) -> None:
         for status in set(statuses):
             self._rewards[status].inc(statuses.count(status))
 
     def count_request(self, path: str, code: int, seconds: float) -> None:
-        self._requests(_ROUTES.get(path, "other"), code).observe(seconds)
+        route = _ROUTES.get(path, "other")
+        self._latency(route, code).observe(seconds)

@@ -12,7 +12,7 @@ from nccl_tuner_service import records
 from nccl_tuner_service.controls import Controls
 from nccl_tuner_service.core.export import LaunchChoice, Row
 from nccl_tuner_service.core.inspection import Findings, SizeView
-from nccl_tuner_service.records import Stamp, WorkloadRecord
+from nccl_tuner_service.records import SECOND, Stamp, WorkloadRecord
 
 
 class Reply(BaseModel):
@@ -86,7 +86,7 @@ class Detail(Summary):
     sizes: list[SizeView]
 
 
-class Taught(Reply):
+class ImportResult(Reply):
     id: str
     name: str
     nodes: int
@@ -97,7 +97,7 @@ class Taught(Reply):
 
 
 class Imports(Reply):
-    workloads: list[Taught]
+    workloads: list[ImportResult]
 
 
 class Export(Reply):
@@ -120,17 +120,18 @@ class LoggedDecision(Decision):
     outcome: Outcome | None
 
     @classmethod
-    def of(cls, entry: records.LoggedDecision, key: str | None) -> Self:
-        id_, (context, action, probability), reward = entry.id, entry.choice, entry.reward
+    def of(cls, decision: records.LoggedDecision, key: str | None) -> Self:
+        choice = decision.choice
+        reward = decision.reward
         return cls(
-            id=str(id_),
-            action=action,
-            probability=probability,
-            time=_time(id_.stamp),
+            id=str(decision.id),
+            action=choice.action,
+            probability=choice.probability,
+            time=_time(decision.id.stamp),
             key=key,
-            collective=context.collective,
-            size_bytes=context.size_bytes,
-            allowed=list(context.mask),
+            collective=choice.context.collective,
+            size_bytes=choice.context.size_bytes,
+            allowed=list(choice.context.mask),
             time_us=reward.time_us if reward else None,
             outcome=reward.outcome if reward else None,
         )
@@ -170,4 +171,4 @@ class Error(Reply):
 
 
 def _time(stamp: Stamp) -> datetime:
-    return datetime.fromtimestamp(stamp / 1e6, UTC)
+    return datetime.fromtimestamp(stamp / SECOND, UTC)

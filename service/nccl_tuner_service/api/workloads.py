@@ -8,10 +8,12 @@ from nccl_tuner_service.api import queries
 from nccl_tuner_service.api.bodies import ImportBody, Limit, Name, PolicyBody, Text
 from nccl_tuner_service.api.errors import documented
 from nccl_tuner_service.api.intake import JsonRoute
-from nccl_tuner_service.api.replies import Detail, Export, Imports, Log, Summaries, Summary, Taught
+from nccl_tuner_service.api.replies import Detail, Export, ImportResult, Imports, Log, Summaries, Summary
 from nccl_tuner_service.core import imports, operations
 from nccl_tuner_service.core.reader import Reader
 from nccl_tuner_service.core.writer import Writer
+
+MAX_EXPORTED_NAMES = 64
 
 
 def routes(writer: Writer, reader: Reader) -> APIRouter:
@@ -21,7 +23,7 @@ def routes(writer: Writer, reader: Reader) -> APIRouter:
     @router.get("/workloads", response_model=Summaries)
     async def list_workloads(name: Name | None = None, after: Text = "", limit: Limit = 100) -> Response:
         """Workloads in the order of their ids. For the next page, pass the last id as `after`."""
-        return await queries.answer(reader, queries.workloads, name, after, limit)
+        return await queries.respond(reader, queries.workloads, name, after, limit)
 
     @router.put("/workloads", responses=documented(413))
     async def set_policy(body: PolicyBody) -> Summary:
@@ -29,14 +31,14 @@ def routes(writer: Writer, reader: Reader) -> APIRouter:
 
         Measurements are kept, and the default policy makes use of them. Repeating the call changes nothing.
         """
-        return Summary.of(
-            await writer.operate(lambda s: operations.set_policy(s, body.workload.workload(), body.policy))
-        )
+        workload = body.workload.to_workload()
+        record = await writer.operate(lambda transaction: operations.set_policy(transaction, workload, body.policy))
+        return Summary.of(record)
 
     @router.get("/workloads/{workload_id}", response_model=Detail, responses=missing)
     async def inspect_workload(workload_id: Name) -> Response:
         """The gain over `default`, and for each size and action its preference, probability, counts and bandwidth."""
-        return await queries.answer(reader, queries.detail, workload_id)
+        return await queries.respond(reader, queries.detail, workload_id)
 
     @router.get("/workloads/{workload_id}/decisions", response_model=Log, responses=missing)
     async def look_up_decisions(
@@ -44,7 +46,7 @@ def routes(writer: Writer, reader: Reader) -> APIRouter:
     ) -> Response:
         """The decisions that answered `key`, in request order. Or `limit` of them: the latest, newest first, or else
         those that follow the id `after`, oldest first. An empty `after` starts from the beginning."""
-        return await queries.answer(reader, queries.decisions, workload_id, key, after, limit)
+        return await queries.respond(reader, queries.decisions, workload_id, key, after, limit)
 
     @router.post("/imports", responses=documented(413))
     async def import_measurements(body: ImportBody) -> Imports:
@@ -52,33 +54,35 @@ def routes(writer: Writer, reader: Reader) -> APIRouter:
 
         An import never widens what a job allows. Once a workload has rewards, an import only guides its exploring.
         """
-        lessons = [workload.lesson() for workload in body.workloads]
-        results = await writer.operate(lambda session: imports.teach(session, lessons))
-        return Imports(
-            workloads=[
-                Taught(id=record.id, **vars(record.workload), new=new, repeated=lesson.times.total() - new)
-                for lesson, (record, new) in zip(lessons, results, strict=True)
-            ]
-        )
+        offered = [item.to_import() for item in body.workloads]
+        taught = await writer.operate(lambda transaction: imports.teach(transaction, offered))
+        results = []
+        for offer, result in zip(offered, taught, strict=True):
+            record, new = result
+            repeated = offer.times.total() - new
+            results.append(ImportResult(id=record.id, **vars(record.workload), new=new, repeated=repeated))
+        return Imports(workloads=results)
 
     @router.get("/export", response_model=Export, responses=missing)
     async def export_tables(
-        workload: Annotated[list[Name], Query(max_length=64, description="A name or an id.")],
+        workload: Annotated[list[Name], Query(max_length=MAX_EXPORTED_NAMES, description="A name or an id.")],
     ) -> Response:
         """The actions that surely beat `default`: by range of sizes, and as one choice for each collective.
 
         Workloads of equal nodes and ranks that would claim the same sizes are refused, and listed.
         """
-        return await queries.answer(reader, queries.tables, workload)
+        return await queries.respond(reader, queries.tables, workload)
 
     @router.post("/workloads/{workload_id}/reset", responses=missing)
     async def reset_workload(workload_id: Name) -> Summary:
         """Forget what was learned. The policy's settings, the controls, the log and the answered keys stay."""
-        return Summary.of(await writer.operate(lambda session: operations.reset(session, workload_id)))
+        record = await writer.operate(lambda transaction: operations.reset(transaction, workload_id))
+        return Summary.of(record)
 
     @router.delete("/workloads/{workload_id}", responses=missing)
     async def delete_workload(workload_id: Name) -> Summary:
         """Remove a workload with its settings, controls and log. Keys keep their answers, so that ranks agree."""
-        return Summary.of(await writer.operate(lambda session: operations.delete(session, workload_id)))
+        record = await writer.operate(lambda transaction: operations.delete(transaction, workload_id))
+        return Summary.of(record)
 
     return router

@@ -11,8 +11,8 @@ from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.learning.evidence.appraisal import Appraisal, Gain, gain
 from nccl_tuner.vocabulary import Action, Collective, Mask, Protocol, mask_of
 from nccl_tuner.workload import Workload
-from nccl_tuner_service.controls import Controls, rule
-from nccl_tuner_service.core.live import Live
+from nccl_tuner_service.controls import Controls, apply_controls
+from nccl_tuner_service.core.live import LoadedWorkload
 
 LEAST_GAIN = 0.005  # The whole 95% interval must lie above this.
 _NOT_ALLOWED = "it is not in a job's latest `allowed` there, and only a job can tell that it is safe"
@@ -44,11 +44,11 @@ class LaunchChoice:
 class Evidence:
     """One workload's measurements of one collective."""
 
-    def __init__(self, live: Live, collective: Collective, fleet: Controls) -> None:
-        self.record, self.collective = live.record, collective
-        self.appraisal = Appraisal(live.policy.evidence[collective])
+    def __init__(self, loaded: LoadedWorkload, collective: Collective, fleet: Controls) -> None:
+        self.record, self.collective = loaded.record, collective
+        self.appraisal = Appraisal(loaded.policy.evidence[collective])
         measured = (index for index, bucket in sorted(self.appraisal.series.buckets.items()) if bucket.cells)
-        self.masks = {index: _mask(live, collective, index, fleet) for index in measured}
+        self.masks = {index: _mask(loaded, collective, index, fleet) for index in measured}
 
     @cached_property
     def winners(self) -> dict[int, Action]:
@@ -82,20 +82,29 @@ class Evidence:
                 yield Row(*shape, *bounds, action, gain(self.appraisal.share(table)))
 
 
-def export(lives: Sequence[Live], fleet: Controls) -> tuple[list[Row], list[LaunchChoice], list[str]]:
-    found = [Evidence(live, collective, fleet) for collective in Collective for live in lives if _has(live, collective)]
-    _refuse_rivals(found, lives, fleet)
+def export(workloads: Sequence[LoadedWorkload], fleet: Controls) -> tuple[list[Row], list[LaunchChoice], list[str]]:
+    found = [
+        Evidence(loaded, collective, fleet)
+        for collective in Collective
+        for loaded in workloads
+        if _has(loaded, collective)
+    ]
+    _refuse_rivals(found, workloads, fleet)
     omissions = dict.fromkeys(omission for evidence in found for omission in evidence.omissions())
-    return [row for evidence in found for row in evidence.rows()], _launch_choices(found, lives, fleet), list(omissions)
+    return (
+        [row for evidence in found for row in evidence.rows()],
+        _launch_choices(found, workloads, fleet),
+        list(omissions),
+    )
 
 
-def _has(live: Live, collective: Collective) -> bool:
-    series = live.policy.evidence.get(collective)
+def _has(loaded: LoadedWorkload, collective: Collective) -> bool:
+    series = loaded.policy.evidence.get(collective)
     return series is not None and any(bucket.cells for bucket in series.buckets.values())
 
 
-def _mask(live: Live, collective: Collective, index: int, fleet: Controls) -> Mask:
-    context, imposed = live.ruling(collective, index, fleet)
+def _mask(loaded: LoadedWorkload, collective: Collective, index: int, fleet: Controls) -> Mask:
+    context, imposed = loaded.ruling(collective, index, fleet)
     return mask_of(collective, [imposed]) if imposed else context.mask
 
 
@@ -104,21 +113,23 @@ def _start(index: int) -> int:
     return math.isqrt(4**index // 2) + 1
 
 
-def _asked(live: Live, collective: Collective) -> list[int]:
+def _asked(loaded: LoadedWorkload, collective: Collective) -> list[int]:
     """The buckets in use, measured or not."""
-    series = live.policy.evidence.get(collective)
+    series = loaded.policy.evidence.get(collective)
     return [index for index, bucket in series.buckets.items() if bucket.known()] if series else []
 
 
-def _refuse_rivals(found: Sequence[Evidence], lives: Sequence[Live], fleet: Controls) -> None:
+def _refuse_rivals(found: Sequence[Evidence], workloads: Sequence[LoadedWorkload], fleet: Controls) -> None:
     """A row knows only nodes and ranks, so it would also govern another workload of that shape."""
 
-    def objects(other: Live, collective: Collective, index: int, action: Action) -> bool:
-        left = rule(Context(collective, 2**index, mask_of(collective, [action])), other.record.controls, fleet).context
+    def objects(other: LoadedWorkload, collective: Collective, index: int, action: Action) -> bool:
+        left = apply_controls(
+            Context(collective, 2**index, mask_of(collective, [action])), other.record.controls, fleet
+        ).context
         return index in _asked(other, collective) or action not in left.mask
 
     rivals: dict[str, Workload] = {}
-    for evidence, other in product(found, lives):
+    for evidence, other in product(found, workloads):
         pair = {record.id: record.workload for record in (evidence.record, other.record)}
         alike = len(pair) == 2 and len({(workload.nodes, workload.ranks) for workload in pair.values()}) == 1
         if alike and any(objects(other, evidence.collective, *won) for won in evidence.winners.items()):
@@ -131,14 +142,18 @@ def _refuse_rivals(found: Sequence[Evidence], lives: Sequence[Live], fleet: Cont
         raise InvalidInputError(f"these workloads would claim the same rows, so choose by id: {listed}")
 
 
-def _launch_choices(found: Sequence[Evidence], lives: Sequence[Live], fleet: Controls) -> list[LaunchChoice]:
+def _launch_choices(
+    found: Sequence[Evidence], workloads: Sequence[LoadedWorkload], fleet: Controls
+) -> list[LaunchChoice]:
     """The variables govern every communicator and datatype with no fallback, so only pairs that are safe everywhere
     will do. They also turn LL128 off for all collectives, so none that might be using it may go without a choice."""
     choices = []
     for collective, group in groupby(found, key=lambda evidence: evidence.collective):
         alike = list(group)
-        masks = [_mask(live, collective, index, fleet) for live in lives for index in _asked(live, collective)]
-        controls = [fleet, *(live.record.controls for live in lives)]
+        masks = [
+            _mask(loaded, collective, index, fleet) for loaded in workloads for index in _asked(loaded, collective)
+        ]
+        controls = [fleet, *(loaded.record.controls for loaded in workloads)]
         withheld = {r.action for c in controls for r in c.bans + c.failed if r.collective in (None, collective)}
         ran = {a for e in alike for bucket in e.appraisal.series.buckets.values() for a in bucket.cells}
         options = [

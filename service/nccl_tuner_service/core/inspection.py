@@ -7,7 +7,7 @@ from nccl_tuner.bandwidth import algbw_from_time, bus_factor
 from nccl_tuner.learning.evidence.appraisal import Appraisal, Gain, gain, net_gain
 from nccl_tuner.vocabulary import ACTIONS, Action, Collective
 from nccl_tuner_service.controls import Controls, Ruling
-from nccl_tuner_service.core.live import Live
+from nccl_tuner_service.core.live import LoadedWorkload
 
 
 @dataclass
@@ -47,17 +47,17 @@ class Findings:
     sizes: list[SizeView]
 
 
-def inspect(live: Live, fleet: Controls) -> Findings:
-    appraisals, all_series = _appraisals(live), live.policy.evidence.values()
+def inspect(loaded: LoadedWorkload, fleet: Controls) -> Findings:
+    appraisals, all_series = _appraisals(loaded), loaded.policy.evidence.values()
     sizes = [
-        _size(live, fleet, collective, appraisal, index)
+        _size(loaded, fleet, collective, appraisal, index)
         for collective, appraisal in appraisals.items()
         for index, bucket in sorted(appraisal.series.buckets.items())
         if bucket.known()
     ]
     runs = sum(action.rewards for size in sizes for action in size.actions)
     return Findings(
-        gain=overall_gain(live, fleet, appraisals),
+        gain=overall_gain(loaded, fleet, appraisals),
         net_gain=net_gain(*appraisals.values()),
         exploring_cost=sum(series.time_lost() for series in all_series) / runs if runs else None,
         changes=sum(series.changes for series in all_series),
@@ -65,27 +65,31 @@ def inspect(live: Live, fleet: Controls) -> Findings:
     )
 
 
-def overall_gain(live: Live, fleet: Controls, appraisals: dict[Collective, Appraisal] | None = None) -> Gain | None:
+def overall_gain(
+    loaded: LoadedWorkload, fleet: Controls, appraisals: dict[Collective, Appraisal] | None = None
+) -> Gain | None:
     shares = []
-    for collective, appraisal in (appraisals or _appraisals(live)).items():
+    for collective, appraisal in (appraisals or _appraisals(loaded)).items():
         measured = (index for index, bucket in sorted(appraisal.series.buckets.items()) if bucket.cells)
-        leaders = {index: _leader(live, live.ruling(collective, index, fleet)) for index in measured}
+        leaders = {index: _leader(loaded, loaded.ruling(collective, index, fleet)) for index in measured}
         if known := {index: leader for index, leader in leaders.items() if leader in appraisal.belief.actions}:
             shares.append(appraisal.share(known))
     return gain(*shares) if shares else None
 
 
-def _appraisals(live: Live) -> dict[Collective, Appraisal]:
-    return {c: Appraisal(series) for c in Collective if (series := live.policy.evidence.get(c))}
+def _appraisals(loaded: LoadedWorkload) -> dict[Collective, Appraisal]:
+    return {c: Appraisal(series) for c in Collective if (series := loaded.policy.evidence.get(c))}
 
 
-def _leader(live: Live, ruling: Ruling) -> Action:
-    return ruling.action or live.policy.leader(ruling.context)
+def _leader(loaded: LoadedWorkload, ruling: Ruling) -> Action:
+    return ruling.action or loaded.policy.leader(ruling.context)
 
 
-def _size(live: Live, fleet: Controls, collective: Collective, appraisal: Appraisal, index: int) -> SizeView:
-    policy, bucket = live.policy, appraisal.series.buckets[index]
-    context, imposed = ruling = live.ruling(collective, index, fleet)
+def _size(
+    loaded: LoadedWorkload, fleet: Controls, collective: Collective, appraisal: Appraisal, index: int
+) -> SizeView:
+    policy, bucket = loaded.policy, appraisal.series.buckets[index]
+    context, imposed = ruling = loaded.ruling(collective, index, fleet)
     preferences = dict(zip(context.mask, policy.preferences(context), strict=True))
     probabilities = dict(zip(context.mask, policy.probabilities(context), strict=True))
     probabilities = {imposed: 1.0} if imposed else probabilities
@@ -104,10 +108,10 @@ def _size(live: Live, fleet: Controls, collective: Collective, appraisal: Apprai
             rewards=bucket.tally(action).rewards,
             time_us=time_us,
             algbw=algbw,
-            busbw=algbw and algbw * bus_factor(collective, live.record.workload.ranks),
+            busbw=algbw and algbw * bus_factor(collective, loaded.record.workload.ranks),
         )
 
-    leader = _leader(live, ruling)
+    leader = _leader(loaded, ruling)
     return SizeView(
         collective=collective,
         size_bytes=context.size_bytes,

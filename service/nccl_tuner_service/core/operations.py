@@ -1,26 +1,26 @@
 """What operators do. Each change is an event, and none alters the answer to a key: ranks may still be asking for it."""
 
 from collections import Counter
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from nccl_tuner.context import locate
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.learning import policies
 from nccl_tuner.learning.policies import DefaultSettings, PolicySettings
 from nccl_tuner.vocabulary import Action, Collective, Control
 from nccl_tuner.workload import Workload
-from nccl_tuner_service.controls import Controls, Rule
-from nccl_tuner_service.core.live import Live
-from nccl_tuner_service.core.session import Session
+from nccl_tuner_service.controls import Controls, Rule, nearest_power_of_two
+from nccl_tuner_service.core.live import LoadedWorkload
+from nccl_tuner_service.core.transaction import Transaction
 from nccl_tuner_service.records import WorkloadRecord
 
-MOST_RULES = 256
+MAX_RULES = 256
 _FOR_THE_FLEET = (Control.BAN, Control.UNBAN, Control.OFF, Control.ON)
-_WITH_AN_ACTION = (Control.PIN, Control.BAN)
-_WHOLESALE = (Control.FREEZE, Control.UNFREEZE, Control.OFF, Control.ON)
+_NEEDING_AN_ACTION = (Control.PIN, Control.BAN)
+_TAKING_NO_ARGUMENTS = (Control.FREEZE, Control.UNFREEZE, Control.OFF, Control.ON)
 
 
-class Order(NamedTuple):
+@dataclass(frozen=True)
+class ControlChange:
     control: Control
     workload_id: str | None
     """None for the fleet."""
@@ -28,105 +28,144 @@ class Order(NamedTuple):
     collective: Collective | None = None
     size_bytes: int | None = None
 
-    def names(self, entry: Rule) -> bool:
-        """Whether this order lifts the rule. What it leaves unsaid matches anything."""
-        return all(wanted in (None, own) for wanted, own in zip(self[2:], dict(entry).values(), strict=True))
+    def arguments(self) -> dict[str, object]:
+        """Those that were given."""
+        arguments = {"action": self.action, "collective": self.collective, "size_bytes": self.size_bytes}
+        return {name: value for name, value in arguments.items() if value is not None}
+
+    def rule(self) -> Rule:
+        """What a pin or a ban adds."""
+        return Rule.model_validate(self.arguments())
+
+    def lifts(self, rule: Rule) -> bool:
+        """What the change leaves unsaid matches anything."""
+        return (
+            self.action in (None, rule.action)
+            and self.collective in (None, rule.collective)
+            and self.size_bytes in (None, rule.size_bytes)
+        )
+
+    def has_scope_of(self, rule: Rule) -> bool:
+        return self.collective == rule.collective and self.size_bytes == rule.size_bytes
 
 
-def set_policy(session: Session, workload: Workload, settings: PolicySettings) -> WorkloadRecord:
+def set_policy(transaction: Transaction, workload: Workload, settings: PolicySettings) -> WorkloadRecord:
     """A new policy starts with the old one's measurements. The same settings again change nothing."""
-    live = session.open(workload)
-    if settings != live.record.settings:
-        evidence = live.policy.evidence
-        live.record.settings, live.policy = settings, policies.create(settings)
-        live.policy.evidence = evidence
-        session.note(live, "policy", **settings.model_dump())
-        session.snapshot(live)
-    return live.record
+    loaded = transaction.find_or_create(workload)
+    if settings != loaded.record.settings:
+        policy = policies.create(settings)
+        policy.evidence = loaded.policy.evidence
+        loaded.policy = policy
+        loaded.record.settings = settings
+        transaction.note(loaded, "policy", **settings.model_dump())
+        transaction.snapshot(loaded)
+    return loaded.record
 
 
-def reset(session: Session, workload_id: str) -> WorkloadRecord:
-    return _start_again(session, session.find_to_forget(workload_id), "reset")
+def reset(transaction: Transaction, workload_id: str) -> WorkloadRecord:
+    loaded = transaction.find_to_forget(workload_id)
+    _forget(transaction, loaded, "reset")
+    return loaded.record
 
 
-def delete(session: Session, workload_id: str) -> WorkloadRecord:
+def delete(transaction: Transaction, workload_id: str) -> WorkloadRecord:
     """The row stays, marked as deleted, so that the workload's stamps keep rising if it comes back."""
-    live = session.find_to_forget(workload_id)
-    live.record.settings, live.record.controls, live.record.deleted = DefaultSettings(), Controls(), True
-    session.store.erase_log(workload_id)
-    return _start_again(session, live, "delete")
+    loaded = transaction.find_to_forget(workload_id)
+    loaded.record.settings = DefaultSettings()
+    loaded.record.controls = Controls()
+    loaded.record.deleted = True
+    transaction.store.erase_log(workload_id)
+    _forget(transaction, loaded, "delete")
+    return loaded.record
 
 
-def control(session: Session, order: Order) -> Controls:
-    """Returns the controls as they now stand. Repeating an order changes nothing."""
-    _check(order)
-    order = order._replace(size_bytes=order.size_bytes and 2 ** locate(order.size_bytes)[0])
-    live = session.find(order.workload_id) if order.workload_id else None
-    before = live.record.controls if live else session.store.fleet()
-    after = _obey(order, before.model_copy(), session, live)
-    if max(len(after.pins), len(after.bans)) > MOST_RULES:
-        raise InvalidInputError(f"over the limit of {MOST_RULES} pins or bans")
+def change_controls(transaction: Transaction, change: ControlChange) -> Controls:
+    """Returns the controls as they now stand. Repeating a change does nothing."""
+    _check(change)
+    if change.size_bytes:
+        change = replace(change, size_bytes=nearest_power_of_two(change.size_bytes))
+    if change.workload_id is None:
+        return _change_fleet(transaction, change)
+    return _change_workload(transaction, transaction.find(change.workload_id), change)
+
+
+def _check(change: ControlChange) -> None:
+    if change.workload_id is None and change.control not in _FOR_THE_FLEET:
+        raise InvalidInputError(f"control: {change.control} needs a workload, and is not for the fleet")
+    if change.control in _NEEDING_AN_ACTION and change.action is None:
+        raise InvalidInputError(f"action: {change.control} needs an action")
+    if change.control is Control.BAN and change.action is Action.DEFAULT:
+        raise InvalidInputError("action: default is always allowed, and cannot be banned")
+    if change.control in _TAKING_NO_ARGUMENTS and change.arguments():
+        raise InvalidInputError(f"control: {change.control} takes no action, collective or size")
+
+
+def _change_fleet(transaction: Transaction, change: ControlChange) -> Controls:
+    before = transaction.store.fleet()
+    after = _changed(before, change)
     if after != before:
-        session.note(live, order.control, **{name: v for name, v in list(order._asdict().items())[2:] if v})
-        if live:
-            live.record.controls = after
-            session.snapshot(live)
-        else:
-            session.store.save_fleet(after)
-            session.fleet = after
+        transaction.note_for_fleet(change.control, **change.arguments())
+        transaction.save_fleet(after)
     return after
 
 
-def _check(order: Order) -> None:
-    if order.workload_id is None and order.control not in _FOR_THE_FLEET:
-        raise InvalidInputError(f"control: {order.control} needs a workload, and is not for the fleet")
-    if order.control in _WITH_AN_ACTION and order.action is None:
-        raise InvalidInputError(f"action: {order.control} needs an action")
-    if order.control is Control.BAN and order.action is Action.DEFAULT:
-        raise InvalidInputError("action: default is always allowed, and cannot be banned")
-    if order.control in _WHOLESALE and any(order[2:]):
-        raise InvalidInputError(f"control: {order.control} takes no action, collective or size")
+def _change_workload(transaction: Transaction, loaded: LoadedWorkload, change: ControlChange) -> Controls:
+    before = loaded.record.controls
+    after = _changed(before, change)
+    if change.control is Control.FREEZE and before.frozen is None:
+        after.frozen = _leaders(loaded, transaction.fleet)
+    if after != before:
+        loaded.record.controls = after
+        transaction.note(loaded, change.control, **change.arguments())
+        transaction.snapshot(loaded)
+    return after
 
 
-def _obey(order: Order, controls: Controls, session: Session, live: Live | None) -> Controls:
-    named = (
-        [Rule(action=order.action, collective=order.collective, size_bytes=order.size_bytes)] if order.action else []
-    )
-    match order.control:
-        case Control.FREEZE if live and controls.frozen is None:
-            controls.frozen = _leaders(live, session.fleet)
+def _changed(before: Controls, change: ControlChange) -> Controls:
+    """A copy with the change made. A freeze needs the policy, and is left to the caller."""
+    after = before.model_copy()
+    match change.control:
         case Control.UNFREEZE:
-            controls.frozen = None
+            after.frozen = None
         case Control.PIN:
-            controls.pins = [pin for pin in controls.pins if (pin.collective, pin.size_bytes) != order[3:]] + named
+            elsewhere = [pin for pin in before.pins if not change.has_scope_of(pin)]
+            after.pins = [*elsewhere, change.rule()]
         case Control.UNPIN:
-            controls.pins = [pin for pin in controls.pins if not order.names(pin)]
-        case Control.BAN if named[0] not in controls.bans:
-            controls.bans = controls.bans + named
+            after.pins = [pin for pin in before.pins if not change.lifts(pin)]
+        case Control.BAN if change.rule() not in before.bans:
+            after.bans = [*before.bans, change.rule()]
         case Control.UNBAN:
-            controls.bans = [ban for ban in controls.bans if not order.names(ban)]
+            after.bans = [ban for ban in before.bans if not change.lifts(ban)]
         case Control.CLEAR:
-            controls.failed = [failure for failure in controls.failed if not order.names(failure)]
-        case Control.OFF | Control.ON:
-            controls.off = order.control is Control.OFF
-    return controls
+            after.failed = [failure for failure in before.failed if not change.lifts(failure)]
+        case Control.OFF:
+            after.off = True
+        case Control.ON:
+            after.off = False
+    if max(len(after.pins), len(after.bans)) > MAX_RULES:
+        raise InvalidInputError(f"over the limit of {MAX_RULES} pins or bans")
+    return after
 
 
-def _leaders(live: Live, fleet: Controls) -> list[Rule]:
+def _leaders(loaded: LoadedWorkload, fleet: Controls) -> list[Rule]:
+    """A rule for each measured bucket in which something other than `default` leads."""
     leaders = []
-    for collective, series in live.policy.evidence.items():
-        for index, bucket in sorted(series.buckets.items()):
-            context = live.ruling(collective, index, fleet).context
-            if bucket.cells and (leader := live.policy.leader(context)) is not Action.DEFAULT:
+    for collective, series in loaded.policy.evidence.items():
+        measured = sorted(index for index, bucket in series.buckets.items() if bucket.cells)
+        for index in measured:
+            leader = loaded.policy.leader(loaded.ruling(collective, index, fleet).context)
+            if leader is not Action.DEFAULT:
                 leaders.append(Rule(action=leader, collective=collective, size_bytes=2**index))
     return leaders
 
 
-def _start_again(session: Session, live: Live, why: str) -> WorkloadRecord:
-    live.policy = policies.create(live.record.settings)
-    live.awaited.clear()
-    session.store.replace_imported(live.record.id, Counter())
-    session.note(live, why)
-    live.record.since, live.record.decisions, live.record.rewards = live.record.version, 0, 0
-    session.snapshot(live)
-    return live.record
+def _forget(transaction: Transaction, loaded: LoadedWorkload, event: str) -> None:
+    record = loaded.record
+    loaded.policy = policies.create(record.settings)
+    loaded.awaiting_reward.clear()
+    transaction.store.replace_imported(record.id, Counter())
+    transaction.note(loaded, event)
+    record.since = record.version  # The event's stamp.
+    record.decisions = 0
+    record.rewards = 0
+    transaction.snapshot(loaded)

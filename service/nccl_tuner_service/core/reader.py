@@ -19,6 +19,10 @@ from nccl_tuner_service.storage.store import Store
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
+_EXTRA_NICENESS = 5
+_MAX_NICENESS = 19
+_IDLE_SECONDS = 0.2
+
 
 class Reader:
     """Runs one query at a time in a thread. That will do where no job is waiting."""
@@ -31,7 +35,8 @@ class Reader:
         self, query: Callable[Concatenate[Store, Arguments], Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
         """The query sees one moment of the database. It, its arguments and its result must be fit to pickle."""
-        return await asyncio.wrap_future(self._thread.submit(self._run, query, args, kwargs))
+        future = self._thread.submit(self._run, query, args, kwargs)
+        return await asyncio.wrap_future(future)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -49,7 +54,8 @@ class ProcessReader(Reader):
 
     def __init__(self, database: Database, warm_up: Callable[[], object]) -> None:
         super().__init__(database)
-        self._warm_up, self._closed = warm_up, False
+        self._warm_up = warm_up
+        self._closed = False
         self._start()
 
     def close(self) -> None:
@@ -65,10 +71,11 @@ class ProcessReader(Reader):
             arguments = other_end, self._database.path_or_url, self._warm_up
             self._process = context.Process(target=_serve, args=arguments, daemon=True)
             self._process.start()
-        os.setpriority(os.PRIO_PROCESS, self._process.pid or 0, min(os.nice(0) + 5, 19))
+        niceness = min(os.nice(0) + _EXTRA_NICENESS, _MAX_NICENESS)
+        os.setpriority(os.PRIO_PROCESS, self._process.pid or 0, niceness)
 
     def _run(self, query: Callable[..., Result], args: Any, kwargs: Any) -> Result:
-        if not (self._closed or self._process.is_alive()):
+        if not self._closed and not self._process.is_alive():
             self._pipe.close()
             self._start()
         try:
@@ -82,20 +89,22 @@ class ProcessReader(Reader):
 
 
 def _serve(pipe: Connection, path_or_url: str, warm_up: Callable[[], object]) -> None:
+    """The reading process: answers queries until the service's end of the pipe closes."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both processes, and the service ends this one.
+    # It is opened by the first query, so that a failure to open it is that query's error.
     database = cache(partial(Database, path_or_url, guest=True))
-    warm_up = cache(warm_up)
+    warm_up_once = cache(warm_up)
     with suppress(EOFError, OSError):
         while True:
-            if not pipe.poll(0.2):
-                warm_up()
+            if not pipe.poll(_IDLE_SECONDS):
+                warm_up_once()
             query, args, kwargs = pipe.recv()
             try:
                 with database().read() as store:
                     result = query(store, *args, **kwargs)
             except TunerError as error:
                 result = error
-            except Exception:
+            except Exception:  # It may not pickle, and its traceback would not.
                 result = RuntimeError(traceback.format_exc())
             pipe.send(result)
     os._exit(0)  # Closing SQLite would rewrite its files, after the service has been seen to end.

@@ -1,49 +1,56 @@
 """Group commit: calls that arrive while one transaction is being written share the next."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from copy import deepcopy
+from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from nccl_tuner.errors import TunerError, UnavailableError
-from nccl_tuner_service.core.live import Cache
-from nccl_tuner_service.core.session import Session
-from nccl_tuner_service.storage.database import Database, LocalError, RaceError
+from nccl_tuner_service.core.cache import Cache
+from nccl_tuner_service.core.transaction import Transaction
+from nccl_tuner_service.logs import logger
+from nccl_tuner_service.storage.database import Database, PartialFaultError, RaceError
+from nccl_tuner_service.storage.statements import chunks
 
 Call = TypeVar("Call")
 Result = TypeVar("Result")
-Handler = Callable[[Session, Sequence[Call]], Sequence[Result | TunerError]]
+Handler = Callable[[Transaction, Sequence[Call]], Sequence[Result | TunerError]]
 """Serves many calls of one kind, with a result or a refusal for each."""
-Results = list[tuple[asyncio.Future[Any], Any]]
 
-LARGEST_GROUP = 256
+MAX_GROUP_CALLS = 256
 RETRIES_AFTER_RACES = 4
 PATIENCE_SECONDS = 10.0  # A database can stall with no error, and callers must still hear back.
-FAREWELL_SECONDS = 1.0
+SHUTDOWN_SECONDS = 1.0
+SNAPSHOTS_PER_COMMIT = 64  # At shutdown.
 
-logger = logging.getLogger("nccl-tuner")
 
-
-class Waiting(NamedTuple):
+@dataclass(slots=True)
+class PendingCall:
     handler: Handler[Any, Any]
     call: Any
     workload_ids: Collection[str]
     future: asyncio.Future[Any]
+    result: Any = None
+    """Set by the writer's thread. If it is an exception, the caller raises it."""
+
+
+Group = list[PendingCall]
 
 
 class Writer:
     """The one thread that changes the database and the cache. A caller hears back only after the commit."""
 
     def __init__(self, database: Database, max_workloads: int) -> None:
-        self._database, self._max_workloads = database, max_workloads
+        self._database = database
+        self._max_workloads = max_workloads
         self._cache = Cache()
-        self._waiting = SimpleQueue[Waiting | None]()
+        self._queue: SimpleQueue[PendingCall | None] = SimpleQueue()  # None tells the thread to stop.
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -54,90 +61,123 @@ class Writer:
         try:
             yield
         finally:
-            self._waiting.put(None)
-            await asyncio.to_thread(thread.join, FAREWELL_SECONDS)
+            self._queue.put(None)
+            await asyncio.to_thread(thread.join, SHUTDOWN_SECONDS)
 
     async def submit(self, handler: Handler[Call, Result], call: Call, workload_ids: Collection[str] = ()) -> Result:
-        """The handler finds those of `workload_ids` that exist in the session's `taken`."""
+        """The handler finds those of `workload_ids` that exist in the transaction's `taken`."""
         future: asyncio.Future[Result] = self._loop.create_future()
-        self._waiting.put(Waiting(handler, call, workload_ids, future))
+        self._queue.put(PendingCall(handler, call, workload_ids, future))
         deadline = self._loop.call_later(PATIENCE_SECONDS, _give_up, future)
         try:
             return await future
         finally:
             deadline.cancel()
 
-    async def operate(self, operation: Callable[[Session], Result]) -> Result:
+    async def operate(self, operation: Callable[[Transaction], Result]) -> Result:
         """Run a one-off change. Its result is copied, since the cache's objects belong to the writer's thread."""
-        return await self.submit(lambda session, _: [deepcopy(operation(session))], None)
+
+        def handler(transaction: Transaction, _: Sequence[None]) -> list[Result]:
+            return [deepcopy(operation(transaction))]
+
+        return await self.submit(handler, None)
 
     def _work(self) -> None:
-        while True:
-            taken = [self._waiting.get()]
-            taken += (self._waiting.get() for _ in range(min(self._waiting.qsize(), LARGEST_GROUP - 1)))
-            if group := [waiting for waiting in taken if waiting and not waiting.future.done()]:
-                self._loop.call_soon_threadsafe(_answer, self._serve(group))
-            if None in taken:
-                with suppress(TunerError):
-                    self._save_latest()
-                return
+        stopping = False
+        while not stopping:
+            arrived = self._wait_for_calls()
+            stopping = any(pending is None for pending in arrived)
+            group = [pending for pending in arrived if pending and not pending.future.done()]
+            if group:
+                self._serve(group)
+                self._loop.call_soon_threadsafe(_wake_callers, group)
+        with suppress(TunerError):
+            self._snapshot_recent_workloads()
 
-    def _save_latest(self) -> None:
-        """Their jobs will all be back at once after a restart, and a snapshot loads far faster than a log."""
-        ids, deadline = self._cache.unsaved(), time.monotonic() + FAREWELL_SECONDS / 2
-        while ids and time.monotonic() < deadline:
-            some, ids = ids[:64], ids[64:]
-            with self._database.write() as store:
-                session = Session(store, self._cache, self._max_workloads)
-                session.take(some)
-                for live in session.taken.values():
-                    session.snapshot(live)
-                session.flush()
+    def _wait_for_calls(self) -> list[PendingCall | None]:
+        arrived = [self._queue.get()]
+        while len(arrived) < MAX_GROUP_CALLS and not self._queue.empty():
+            arrived.append(self._queue.get())
+        return arrived
 
-    def _serve(self, group: list[Waiting]) -> Results:
+    def _serve(self, group: Group) -> None:
+        """Give every call its final `result`."""
         try:
-            for _ in range(RETRIES_AFTER_RACES):
-                with suppress(RaceError):
-                    return self._commit(group)
-            return self._commit(group)
+            self._commit_despite_races(group)
         except Exception as error:
-            if len(parts := _suspects(group, error)) == 1:
-                return [(waiting.future, error) for waiting in group]
-        return [result for part in parts for result in self._serve(part)]
+            parts = _split_after(error, group)
+            if len(parts) == 1:
+                for pending in group:
+                    pending.result = error
+                return
+            for part in parts:
+                self._serve(part)
 
-    def _commit(self, group: list[Waiting]) -> Results:
-        kinds = defaultdict(list)
-        for waiting in group:
-            kinds[waiting.handler].append(waiting)
-        results: Results = []
+    def _commit_despite_races(self, group: Group) -> None:
+        for _ in range(RETRIES_AFTER_RACES):
+            with suppress(RaceError):
+                self._commit(group)
+                return
+        self._commit(group)
+
+    def _commit(self, group: Group) -> None:
         with self._database.write() as store:
-            session = Session(store, self._cache, self._max_workloads)
-            session.take(id_ for waiting in group for id_ in waiting.workload_ids)
-            for handler, kind in kinds.items():
-                results += zip((w.future for w in kind), handler(session, [w.call for w in kind]), strict=True)
-                session.flush()
-        for workload_id, _, what, detail in session.events:
-            logger.info(what, extra={"fields": {"workload_id": workload_id or None, "detail": detail}})
-        for live in session.taken.values():
-            self._cache.put(live)
-        return results
+            transaction = Transaction(store, self._cache, self._max_workloads)
+            transaction.take(workload_id for pending in group for workload_id in pending.workload_ids)
+            for alike in _partition(group, key=lambda pending: pending.handler):
+                handler = alike[0].handler
+                results = handler(transaction, [pending.call for pending in alike])
+                for pending, result in zip(alike, results, strict=True):
+                    pending.result = result
+                transaction.flush()
+
+        for event in transaction.events:
+            fields = {"workload_id": event.workload_id or None, "detail": event.detail}
+            logger.info(event.what, extra={"fields": fields})
+        for loaded in transaction.taken.values():
+            self._cache.put(loaded)
+
+    def _snapshot_recent_workloads(self) -> None:
+        """Their jobs will all be back at once after a restart, and a snapshot loads far faster than a log."""
+        deadline = time.monotonic() + SHUTDOWN_SECONDS / 2
+        for workload_ids in chunks(self._cache.unsaved(), SNAPSHOTS_PER_COMMIT):
+            if time.monotonic() >= deadline:
+                return
+            with self._database.write() as store:
+                transaction = Transaction(store, self._cache, self._max_workloads)
+                transaction.take(workload_ids)
+                for loaded in transaction.taken.values():
+                    transaction.snapshot(loaded)
+                transaction.flush()
 
 
-def _suspects(group: list[Waiting], error: Exception) -> list[list[Waiting]]:
+def _split_after(error: Exception, group: Group) -> list[Group]:
     """The parts to try apart, so that a fault does not fail the calls that only happened to share its transaction."""
-    if isinstance(error, LocalError):
-        parts = defaultdict(list)
-        for waiting in group:
-            parts[frozenset(waiting.workload_ids) or waiting.future].append(waiting)
-        return list(parts.values())
-    return [group] if type(error) is UnavailableError else [[waiting] for waiting in group]
+    if isinstance(error, PartialFaultError):
+        # Calls on the same workloads would fail alike. An operation does not say which it uses, and goes alone.
+        return _partition(group, key=lambda pending: frozenset(pending.workload_ids) or pending.future)
+    if type(error) is UnavailableError:  # The whole database is at fault.
+        return [group]
+    return [[pending] for pending in group]
+
+
+def _partition(calls: Iterable[PendingCall], key: Callable[[PendingCall], Hashable]) -> list[Group]:
+    parts: dict[Hashable, Group] = defaultdict(list)
+    for pending in calls:
+        parts[key(pending)].append(pending)
+    return list(parts.values())
+
+
+def _wake_callers(group: Group) -> None:
+    for pending in group:
+        if pending.future.done():  # The caller has given up.
+            continue
+        if isinstance(pending.result, Exception):
+            pending.future.set_exception(pending.result)
+        else:
+            pending.future.set_result(pending.result)
 
 
 def _give_up(future: asyncio.Future[Any]) -> None:
-    _answer([(future, UnavailableError(f"the database has not answered within {PATIENCE_SECONDS:g} s"))])
-
-
-def _answer(results: Results) -> None:
-    for future, result in results:
-        if not future.done():
-            (future.set_exception if isinstance(result, Exception) else future.set_result)(result)
+    if not future.done():
+        future.set_exception(UnavailableError(f"the database has not answered within {PATIENCE_SECONDS:g} s"))

@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from alembic import command
@@ -14,14 +14,14 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from nccl_tuner.errors import InvalidInputError, UnavailableError
-from nccl_tuner_service.storage.location import Sqlite, locate
+from nccl_tuner_service.storage.location import Sqlite, locate, wal_of
 from nccl_tuner_service.storage.store import Store
 
-_RACES = ("23505", "40001", "40P01")  # PostgreSQL's codes for a duplicate key, a conflict and a deadlock.
-_LOCAL = ("55P03", "SQLITE_CORRUPT")  # A row that stays locked, and a damaged page.
+_RACE_CODES = ("23505", "40001", "40P01")  # PostgreSQL's codes for a duplicate key, a conflict and a deadlock.
+_PARTIAL_FAULT_CODES = ("55P03", "SQLITE_CORRUPT")  # A row that stays locked, and a damaged page.
 
 
-class LocalError(UnavailableError):
+class PartialFaultError(UnavailableError):
     """Only part of the database is at fault. Other workloads can still be served."""
 
 
@@ -36,23 +36,31 @@ class Database:
     """
 
     def __init__(self, path_or_url: str, guest: bool = False) -> None:
-        self.path_or_url, self.location = path_or_url, (location := locate(path_or_url))
-        if guest and isinstance(location, Sqlite) and not location.path.exists():
-            raise InvalidInputError(f"there is no database {location}")
-        with ExitStack() as stack:
-            if not guest and isinstance(location, Sqlite):
-                stack.enter_context(sole_writer(location.path))
-                _refuse_stray_log(location.path)
-            self.engine = location.engine()
-            stack.callback(self.engine.dispose)
-            with self.transaction(location.reading if guest else location.migrating) as connection:
-                self.current = self._check(connection, migrate=not guest)
-            if not guest and isinstance(location, Sqlite):
+        self.path_or_url = path_or_url
+        self.location = locate(path_or_url)
+        self._file = self.location.path if isinstance(self.location, Sqlite) else None
+        if self._file and guest and not self._file.exists():
+            raise InvalidInputError(f"there is no database {self.location}")
+
+        with ExitStack() as cleanup:
+            if self._file and not guest:
+                cleanup.enter_context(sole_writer(self._file))
+                _refuse_stray_wal(self._file)
+            self.engine = self.location.engine()
+            cleanup.callback(self.engine.dispose)
+
+            opening = self.location.reading if guest else self.location.migrating
+            with self.transaction(opening) as connection:
+                self.has_current_schema = self._prepare_schema(connection, migrate=not guest)
+            if self._file and not guest:
                 # This rewrites the file's header, so it waits until the file is known to be ours.
                 with self.transaction("PRAGMA journal_mode = WAL"):
                     pass
-            self._inode = location.path.stat().st_ino if isinstance(location, Sqlite) else None
-            self.close = stack.pop_all().close
+            self._inode = _inode_of(self._file) if self._file else None
+            self._cleanup = cleanup.pop_all()
+
+    def close(self) -> None:
+        self._cleanup.close()
 
     @contextmanager
     def write(self) -> Iterator[Store]:
@@ -68,49 +76,68 @@ class Database:
 
     @contextmanager
     def transaction(self, opening: str) -> Iterator[Connection]:
+        """Begins with the statement `opening`, and turns the driver's errors into ours."""
         try:
             with self.engine.begin() as connection:
                 connection.exec_driver_sql(opening).close()
                 yield connection
         except DBAPIError as error:
-            code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "sqlite_errorname", None)
-            kind = RaceError if code in _RACES else LocalError if code in _LOCAL else UnavailableError
-            cause = str(error.orig).partition("\n")[0]
-            raise kind(f"cannot use the database {self.location}: {cause}") from None
+            cause, _, _ = str(error.orig).partition("\n")
+            raise _error_type(error)(f"cannot use the database {self.location}: {cause}") from None
         except PoolTimeoutError:
             raise UnavailableError(f"every connection to {self.location} is busy") from None
 
     def _refuse_moved_file(self) -> None:
         """SQLite would go on committing to a file that the next start will not find."""
-        if isinstance(self.location, Sqlite):
-            with suppress(OSError):
-                if self.location.path.stat().st_ino == self._inode:
-                    return
+        if self._file and _inode_of(self._file) != self._inode:
             raise UnavailableError(f"{self.location} was moved or replaced under the service: put it back, or restart")
 
-    def _check(self, connection: Connection, migrate: bool) -> bool:
-        """Returns whether the schema is today's."""
+    def _prepare_schema(self, connection: Connection, migrate: bool) -> bool:
+        """Refuse a database that is not ours, and perhaps migrate one that is. Says whether its schema is today's."""
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "nccl_tuner_service.storage:migrations")
-        scripts, version = ScriptDirectory.from_config(config), None
-        if (tables := inspect(connection).get_table_names()) or not migrate:
-            if "tuner_schema" not in tables:
-                raise InvalidInputError(f"{self.location} is {'another program' if tables else 'nobody'}'s database")
-            version = connection.exec_driver_sql("SELECT version_num FROM tuner_schema").scalar()
-            if version not in {script.revision for script in scripts.walk_revisions()}:
+        migrations = ScriptDirectory.from_config(config)
+
+        tables = inspect(connection).get_table_names()
+        if not tables and not migrate:
+            raise InvalidInputError(f"{self.location} is nobody's database")
+        if tables and "tuner_schema" not in tables:
+            raise InvalidInputError(f"{self.location} is another program's database")
+
+        if tables:
+            revision = connection.exec_driver_sql("SELECT version_num FROM tuner_schema").scalar()
+            if revision not in {script.revision for script in migrations.walk_revisions()}:
                 raise InvalidInputError(
-                    f"{self.location} is from a newer nccl-tuner (schema {version}): upgrade nccl-tuner to open it"
+                    f"{self.location} is from a newer nccl-tuner (schema {revision}): upgrade nccl-tuner to open it"
                 )
-        if migrate:
-            command.upgrade(config, "head")
-        return migrate or version == scripts.get_current_head()
+            if not migrate:
+                return bool(revision == migrations.get_current_head())
+        command.upgrade(config, "head")
+        return True
 
 
-def _refuse_stray_log(path: Path) -> None:
-    """SQLite would delete it, with the latest commits of the database that it belongs to."""
-    if not path.exists() and (log := Path(f"{path}-wal")).exists() and log.stat().st_size:
+def _error_type(error: DBAPIError) -> type[UnavailableError]:
+    code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "sqlite_errorname", None)
+    if code in _RACE_CODES:
+        return RaceError
+    if code in _PARTIAL_FAULT_CODES:
+        return PartialFaultError
+    return UnavailableError
+
+
+def _inode_of(path: Path) -> int | None:
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+def _refuse_stray_wal(path: Path) -> None:
+    """SQLite would delete a write-ahead log that has no database, and with it the latest commits."""
+    wal = wal_of(path)
+    if not path.exists() and wal.exists() and wal.stat().st_size > 0:
         raise InvalidInputError(
-            f"{log} holds the latest data of a database that is gone: put the database back, or remove both"
+            f"{wal} holds the latest data of a database that is gone: put the database back, or remove both"
         )
 
 
@@ -120,13 +147,14 @@ def sole_writer(path: Path) -> Iterator[None]:
     would drop SQLite's own locks."""
     if path.exists() and not os.access(path, os.W_OK):  # SQLite would open it, and fail only at the first write.
         raise UnavailableError(f"cannot use the database {path}: the file is read-only")
-    marker = Path(f"{path}.lock")
-    with ExitStack() as stack:
+    lock_path = Path(f"{path}.lock")
+    with ExitStack() as cleanup:
         try:
-            fcntl.flock(stack.enter_context(marker.open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock_file = cleanup.enter_context(lock_path.open("a"))
+            fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UnavailableError(f"another nccl-tuner is using {path}: stop it first") from None
         except OSError as error:
             raise UnavailableError(f"cannot use the database {path}: {error.strerror}") from None
-        stack.callback(marker.unlink, missing_ok=True)
+        cleanup.callback(lock_path.unlink, missing_ok=True)
         yield

@@ -11,11 +11,12 @@ from sqlalchemy import insert, select
 
 from nccl_tuner.errors import InvalidInputError, UnavailableError
 from nccl_tuner_service.storage.database import Database, sole_writer
-from nccl_tuner_service.storage.location import Sqlite, locate
+from nccl_tuner_service.storage.location import Sqlite, locate, wal_of
 from nccl_tuner_service.storage.schema import metadata
 
 _ROWS_AT_ONCE = 5000
-_STEP_SECONDS = 0.004
+_SYNC_EVERY_SECONDS = 0.004
+_PACE_EVERY_INSTRUCTIONS = 200  # Of SQLite's virtual machine.
 
 
 def transfer(source: str, target: str, on_progress: Callable[[], object] = lambda: None) -> None:
@@ -30,11 +31,10 @@ def transfer(source: str, target: str, on_progress: Callable[[], object] = lambd
 
 
 def _create_file(original: Database, path: Path, on_progress: Callable[[], object]) -> None:
-    # SQLite would apply a log that was left from another database to the new one.
-    if taken := [str(other) for other in (path, Path(f"{path}-wal")) if other.exists()]:
-        raise InvalidInputError(
-            f"files are never overwritten: choose another name, or move away {' with '.join(taken)}"
-        )
+    # SQLite would apply a write-ahead log that was left from another database to the new one.
+    in_the_way = " with ".join(str(file) for file in (path, wal_of(path)) if file.exists())
+    if in_the_way:
+        raise InvalidInputError(f"files are never overwritten: choose another name, or move away {in_the_way}")
     try:
         with TemporaryDirectory(dir=path.parent, prefix=f".{path.name}-") as folder:
             draft = Path(folder) / "draft"
@@ -52,12 +52,12 @@ def _write_file(original: Database, path: Path, on_progress: Callable[[], object
         return
     # Unlike SQLite's stepped backup, which starts again at every write, this reads one snapshot.
     with original.transaction("SELECT 1") as connection:
-        connection.connection.set_progress_handler(_pacer(path), 200)
+        connection.connection.set_progress_handler(_pacer(path), _PACE_EVERY_INSTRUCTIONS)
         connection.exec_driver_sql("VACUUM INTO ?", (str(path),))
 
 
 def _copy_rows(original: Database, target: str, on_progress: Callable[[], object]) -> None:
-    if not original.current:
+    if not original.has_current_schema:
         raise InvalidInputError(f"{original.location} has an older schema: serve it once with this version first")
     with closing(Database(target)) as copy, original.read() as reading, copy.write() as writing:
         for table in metadata.sorted_tables:
@@ -71,14 +71,16 @@ def _copy_rows(original: Database, target: str, on_progress: Callable[[], object
 
 def _pacer(path: Path) -> Callable[[], None]:
     """Syncs a growing file in small steps, and rests the disk between. The service's commits wait for the same disk."""
-    due = 0.0
+    next_sync = 0.0
 
     def pace() -> None:
-        nonlocal due
-        if (started := time.monotonic()) > due:
+        nonlocal next_sync
+        started = time.monotonic()
+        if started > next_sync:
             _sync(path)
-            time.sleep(time.monotonic() - started)
-            due = time.monotonic() + _STEP_SECONDS
+            sync_seconds = time.monotonic() - started
+            time.sleep(sync_seconds)
+            next_sync = time.monotonic() + _SYNC_EVERY_SECONDS
 
     path.touch()
     return pace

@@ -5,7 +5,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -13,7 +12,8 @@ from alembic.migration import MigrationContext
 from sqlalchemy import func, select
 
 from nccl_tuner import Client, InvalidInputError, Request, Reward, Time, Workload
-from nccl_tuner_service.core import live, session
+from nccl_tuner_service.core import cache, transaction
+from nccl_tuner_service.records import DAY, now
 from nccl_tuner_service.server import Server
 from nccl_tuner_service.storage.database import Database
 from nccl_tuner_service.storage.schema import metadata
@@ -21,7 +21,6 @@ from tests.support import MIB, cli, printed, serving
 
 REQUESTS = [Request("allreduce", 2**power) for power in range(14, 26)]
 FIRST_SCHEMA = Path(__file__).with_name("schema-1.sqlite")
-DAY_NS = 86_400 * 10**9
 
 
 def train(client, workload, key):
@@ -110,11 +109,12 @@ def summary(detail, log):
 def test_pruning_bounds_the_log_and_keeps_what_was_learned_and_what_can_still_be_rewarded(
     new_db, workload, monkeypatch
 ):
-    db, now = new_db(), time.time_ns()
-    monkeypatch.setattr(live.Cache, "unsaved", lambda _: [])  # As after a crash, the policy needs the old log.
+    db = new_db()
+    today = now()
+    monkeypatch.setattr(cache.Cache, "unsaved", lambda _: [])  # As after a crash, the policy needs the old log.
 
     def days_ago(days):
-        monkeypatch.setattr(session, "time", SimpleNamespace(time_ns=lambda: now - days * DAY_NS))
+        monkeypatch.setattr(transaction, "now", lambda: today - days * DAY)
 
     with Server(db, keep_days=99).in_background() as url, Client(url) as client:
         days_ago(40)
@@ -127,7 +127,7 @@ def test_pruning_bounds_the_log_and_keeps_what_was_learned_and_what_can_still_be
         days_ago(13)
         decisions = client.decide_batch(workload, REQUESTS, key="kept")
         learned = client.inspect(workload)
-    monkeypatch.setattr(session, "time", time)
+    monkeypatch.setattr(transaction, "now", now)
 
     with serving(db) as (_, url), Client(url) as client:
         while len(list(client.history(workload))) > len(REQUESTS):

@@ -1,0 +1,30 @@
+"""Runs statements for any number of rows.
+
+Those that decisions and rewards need are built once, at module level: building one costs more than running it.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, Executable
+
+Item = TypeVar("Item")
+Values = dict[str, Any]
+"""What a statement binds for one row, by name."""
+
+MAX_BOUND_VALUES = 900  # Older SQLite takes 999 parameters in a statement.
+
+
+class Queries:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def _execute_many(self, statement: Executable, rows: Sequence[Values]) -> None:
+        if rows:  # Given no rows, SQLAlchemy would run the statement once with no values.
+            self.connection.execute(statement, rows)
+
+
+def chunks(items: Sequence[Item], size: int = MAX_BOUND_VALUES) -> Iterator[Sequence[Item]]:
+    """Pieces that are short enough for one statement's `IN`."""
+    for start in range(0, len(items), size):
+        yield items[start : start + size]
