@@ -16,27 +16,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nccl_tuner.context import Choice, locate
+from nccl_tuner.context import locate
 from nccl_tuner.learning import policies
 from nccl_tuner.learning.evidence.appraisal import Gain
 from nccl_tuner.learning.evidence.bucket import STEEPEST, moved
 from nccl_tuner.learning.policies import Policy, PolicySettings
 from nccl_tuner.vocabulary import ACTIONS, Action
 from nccl_tuner_offline.intervals import student_95
+from nccl_tuner_offline.logged import Logged
 from nccl_tuner_offline.measurements import Measurement, Shape, label
-from nccl_tuner_offline.reports.blocks import size
+from nccl_tuner_offline.units import size
 
 LEAST_SAMPLES = 10.0
 MOST_UNSEEN = 0.02  # Of the target's choices, the share that may be of actions that the log never ran.
 MOST_LEFT_OUT = 0.01  # Of the logged time.
 UNSEEN_STALLS = 3 * 5.0**2  # A log with no stall cannot rule out three. These are their squares, at six usual times.
-
-
-class Logged(NamedTuple):
-    workload: str
-    shape: Shape
-    choice: Choice
-    time_us: float | None
 
 
 def as_measurements(log: Iterable[Logged]) -> list[Measurement]:

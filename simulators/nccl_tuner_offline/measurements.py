@@ -9,7 +9,7 @@ from typing import NamedTuple, TextIO
 
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.vocabulary import Action, Algorithm, Collective, Protocol
-from nccl_tuner_offline.clusters.cost_model import exists
+from nccl_tuner_offline.pairs import pairs_for
 
 COLUMNS = (
     "dataset",
@@ -93,7 +93,7 @@ def _action(label: Label, collective: Collective, ran: Action | None) -> Action 
         return None
     if label == Label():
         return Action.DEFAULT
-    pairs = [pair for pair in Action if pair.algorithm and label.admits(pair) and exists(pair, collective)]
+    pairs = [pair for pair in pairs_for(collective) if label.admits(pair)]
     return ran or (pairs[0] if len(pairs) == 1 else None)
 
 

@@ -5,8 +5,9 @@ from nccl_tuner import Action, Collective, InvalidInputError
 from nccl_tuner.context import Choice, Context
 from nccl_tuner.learning import policies
 from nccl_tuner_offline.clusters.builtin import CLUSTERS
-from nccl_tuner_offline.evaluation import Logged, evaluate, fixed, learning
+from nccl_tuner_offline.evaluation import evaluate, fixed, learning
 from nccl_tuner_offline.formats.fixed_table import read_fixed_table
+from nccl_tuner_offline.logged import Logged
 from nccl_tuner_offline.measurements import Shape
 from nccl_tuner_offline.simulation.disturbances import Noise, Stalls
 from tests.plugin.host import costs_of
@@ -102,7 +103,7 @@ def test_a_table_is_judged_as_the_plugin_would_run_it(saved, load):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("#\nallreduce;0;5", "line 2: expected at least 8 fields with commas"),
+        ("#\nallreduce;0;5", "line 2: expected 8 to 10 fields with commas"),
         ("allreduce,0,1E+06,ring,ll,0,1,4", "line 1: max_bytes must be a whole number"),
         ("", "empty"),
     ],

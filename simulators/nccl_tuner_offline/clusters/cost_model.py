@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nccl_tuner.learning.evidence.prior import Array
-from nccl_tuner.vocabulary import ACTIONS, Action, Algorithm, Collective, Mask, Protocol
+from nccl_tuner.vocabulary import Action, Algorithm, Collective, Mask, Protocol
+from nccl_tuner_offline.pairs import pairs_for
 
 Triple = tuple[float, float, float]
 
@@ -74,7 +75,7 @@ class Topology:
             Algorithm.NVLS_TREE: self.nvls and self.nodes > 1,
             Algorithm.PAT: self.nodes == self.ranks,
         }
-        pairs = (a for a in ACTIONS if a.algorithm and exists(a, collective) and offered.get(a.algorithm, True))
+        pairs = (a for a in pairs_for(collective) if a.algorithm and offered.get(a.algorithm, True))
         return Action.DEFAULT, *(pair for pair in pairs if self.nvlink or pair.protocol is not Protocol.LL128)
 
     def times(self, collective: Collective, pairs: Sequence[Action], sizes: Sequence[int]) -> Array:
@@ -152,18 +153,6 @@ class Topology:
             Algorithm.NVLS_TREE: 25 + 2 * depth * 20.9,
             Algorithm.PAT: 8 + depth * network / 3.5 + 2.8 * self.ranks,
         }.get(pair.algorithm or Algorithm.TREE, launch + 2 * (chain * hop + depth * network))
-
-
-def exists(pair: Action, collective: Collective) -> bool:
-    """Whether NCCL has this pair for this collective on any machine."""
-    if pair.algorithm in (None, Algorithm.RING):
-        return True
-    if pair.algorithm is not Algorithm.TREE and pair.protocol is not Protocol.SIMPLE:
-        return False
-    if collective is Collective.ALLREDUCE:
-        return pair.algorithm is not Algorithm.PAT
-    sharded = collective in (Collective.ALLGATHER, Collective.REDUCESCATTER)
-    return sharded and pair.algorithm in (Algorithm.COLLNET_DIRECT, Algorithm.NVLS, Algorithm.PAT)
 
 
 def _index(pair: Action) -> int:

@@ -8,8 +8,8 @@ from nccl_tuner_offline.clusters.builtin import SIZES, Cluster
 from nccl_tuner_offline.clusters.calibration import Calibration
 from nccl_tuner_offline.clusters.timings import Timings
 from nccl_tuner_offline.measurements import Measurement, Shape, by_shape, medians
-from nccl_tuner_offline.reports.blocks import size
 from nccl_tuner_offline.trace import Call
+from nccl_tuner_offline.units import size
 
 
 class Modelled:

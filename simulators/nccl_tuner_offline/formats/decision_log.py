@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 from nccl_tuner.context import Choice, Context
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.vocabulary import MAX_SIZE_BYTES, Action, Collective, mask_of
-from nccl_tuner_offline.evaluation import Logged
 from nccl_tuner_offline.formats.files import Count, json_lines, lines, opened, validated
+from nccl_tuner_offline.logged import Logged
 from nccl_tuner_offline.measurements import Shape
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.vocabulary import MAX_SIZE_BYTES, Collective
-from nccl_tuner_offline.evaluation import Logged
 from nccl_tuner_offline.formats.decision_log import entries
 from nccl_tuner_offline.formats.files import first_lines, json_lines, lines, opened
+from nccl_tuner_offline.logged import Logged
 from nccl_tuner_offline.trace import Call, Trace
 
 # By NCCL's number for the datatype.

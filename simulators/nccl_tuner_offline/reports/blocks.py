@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+from nccl_tuner_offline.units import size as size
 
 
 class Heading(NamedTuple):
@@ -33,11 +33,6 @@ class Chart(NamedTuple):
 
 
 Block = str | Heading | Link | Table | Chart
-
-
-def size(size_bytes: int) -> str:
-    power = min((max(size_bytes, 1).bit_length() - 1) // 10, len(UNITS) - 1)
-    return f"{size_bytes / 1024**power:.4g} {UNITS[power]}"
 
 
 def percent(share: float, signed: bool = False) -> str:

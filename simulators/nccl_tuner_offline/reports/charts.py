@@ -7,7 +7,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from nccl_tuner_offline.reports.blocks import Chart, size
+from nccl_tuner_offline.reports.blocks import Chart
+from nccl_tuner_offline.units import size
 
 _STYLE = {"svg.fonttype": "none", "svg.hashsalt": "nccl-tuner", "text.parse_math": False, "font.size": 9}
 _DASHES = ("-", "--", ":")

@@ -14,10 +14,11 @@ from nccl_tuner.learning.evidence.prior import Array
 from nccl_tuner_offline.clusters.calibration import Calibration, Medians
 from nccl_tuner_offline.clusters.timings import Timings
 from nccl_tuner_offline.measurements import Measurement, Shape, by_shape, medians
-from nccl_tuner_offline.reports.blocks import Block, Chart, Heading, Table, percent, size
+from nccl_tuner_offline.reports.blocks import Block, Chart, Heading, Table, percent
 from nccl_tuner_offline.simulation.disturbances import Noise, Stalls
 from nccl_tuner_offline.simulation.job import Job, run
 from nccl_tuner_offline.simulation.tuners import LocalTuner
+from nccl_tuner_offline.units import size
 
 RIVALS = ("default", "thompson", "ucb1", "sweep", "textbook", "always_default")
 _MOST_SIZES = 48
