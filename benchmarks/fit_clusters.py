@@ -24,32 +24,45 @@ TABLES = {
 ALLREDUCE = Collective.ALLREDUCE
 
 
-def points_by_pair(topology, path):
+def likeliest_pair(topology, measurement):
+    pairs = [pair for pair in topology.pairs(ALLREDUCE) if measurement.label.admits(pair)]
+    if measurement.action is Action.DEFAULT:  # These ran with CollNet off.
+        pairs = [pair for pair in pairs if not pair.startswith("collnet")]
+    if not pairs:
+        return None
+    return pairs[topology.times(ALLREDUCE, pairs, [measurement.size_bytes]).argmin()]
+
+
+def times_by_pair(topology, path):
+    """By pair, and then by size. A pair that was itself forced takes no other run's times."""
     measurements = only(read_files([path]).measurements, collective=ALLREDUCE, ranks=topology.ranks)
-    forced = {m.action for m in measurements}
-    points = defaultdict(lambda: defaultdict(list))
-    for m in measurements:
-        pairs = [pair for pair in topology.actions(ALLREDUCE)[1:] if m.label.admits(pair)]
-        if m.action is Action.DEFAULT:  # These ran with CollNet off.
-            pairs = [pair for pair in pairs if not pair.startswith("collnet")]
-        if not pairs:
-            continue
-        pair = pairs[topology.times(ALLREDUCE, pairs, [m.size_bytes]).argmin()]
-        if m.action is pair or pair not in forced:
-            points[pair][m.size_bytes].append(m.time_us)
-    return {pair: np.array([(s, np.median(t)) for s, t in points[pair].items()]).T for pair in sorted(points)}
+    forced = {measurement.action for measurement in measurements}
+    times = defaultdict(lambda: defaultdict(list))
+    for measurement in measurements:
+        pair = likeliest_pair(topology, measurement)
+        if pair and (measurement.action is pair or pair not in forced):
+            times[pair][measurement.size_bytes].append(measurement.time_us)
+    return times
+
+
+def print_surprises(topology, path):
+    errors = []
+    for pair, times_by_size in sorted(times_by_pair(topology, path).items()):
+        sizes = np.array(list(times_by_size), dtype=float)
+        medians = np.array([np.median(times) for times in times_by_size.values()])
+        expected = topology.expected(ALLREDUCE, pair)
+        curve = fit(sizes, medians, Curve(expected.latency_us, expected.algbw))
+        latency_factor = curve.latency_us / expected.latency_us
+        bandwidth_factor = curve.algbw / expected.algbw
+        print(f"    Action.{pair.name}: Surprise({latency_factor:.3g}, {bandwidth_factor:.3g}, {curve.knee:.3g}),")
+        errors.extend(np.abs(curve.times(sizes) / medians - 1))
+    print(f"    median error {np.median(errors):.1%} over {len(errors)} times")
 
 
 def main(folder):
     for name, table in TABLES.items():
-        topology, errors = CLUSTERS[name].topology, []
         print(name)
-        for pair, (sizes, times) in points_by_pair(topology, folder / f"{table}.csv").items():
-            latency, bandwidth = topology.expected(ALLREDUCE, pair)
-            curve = fit(sizes, times, Curve(latency, bandwidth))
-            print(f'    "{pair}": ({curve.latency_us / latency:.3g}, {curve.algbw / bandwidth:.3g}, {curve.knee:.3g}),')
-            errors += np.abs(curve.times(sizes) / times - 1).tolist()
-        print(f"    median error {np.median(errors):.1%} over {len(errors)} times")
+        print_surprises(CLUSTERS[name].topology, folder / f"{table}.csv")
 
 
 if __name__ == "__main__":

@@ -18,11 +18,10 @@ def timed(name, path, *arguments):
     with subprocess.Popen([COMMAND, *arguments, path], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    seconds, megabytes = time.perf_counter() - start, path.stat().st_size / 1e6
-    print(
-        f"{name:44} {megabytes:5.0f} MB {seconds:6.2f} s {megabytes / seconds:4.0f} MB/s "
-        f"{usage.ru_maxrss / 1e3:4.0f} MB peak"
-    )
+    seconds = time.perf_counter() - start
+    file_mb = path.stat().st_size / 1e6
+    peak_mb = usage.ru_maxrss / 1e3
+    print(f"{name:44} {file_mb:5.0f} MB {seconds:6.2f} s {file_mb / seconds:4.0f} MB/s {peak_mb:4.0f} MB peak")
 
 
 def write(path, start, repeated, count, end=""):
@@ -37,7 +36,8 @@ def main():
     chatter += f"{DEBUG}AllReduce: 1024 Bytes -> Algo RING proto LL channel{{Lo..Hi}}={{0..0}}\n"
     head, _, tail = log(between="@").partition("@")
     with tempfile.TemporaryDirectory() as folder:
-        path, reading = Path(folder) / "input", ("import", "--dry-run", "--action", "default")
+        path = Path(folder) / "input"
+        reading = ("import", "--dry-run", "--action", "default")
         for count in (300_000, 3_000_000):
             write(path, head, chatter, count, tail.replace("@", ""))
             timed(f"import, {2 * count:,} debug lines", path, *reading)

@@ -15,11 +15,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nccl_tuner.context import locate
 from nccl_tuner.learning import policies
 from nccl_tuner.learning.evidence.appraisal import Gain
 from nccl_tuner.learning.evidence.bucket import STEEPEST, moved
+from nccl_tuner.learning.evidence.prior import Array
 from nccl_tuner.learning.policies import Policy, PolicySettings
 from nccl_tuner.vocabulary import ACTIONS, Action
 from nccl_tuner_offline.intervals import student_95
@@ -30,19 +32,9 @@ from nccl_tuner_offline.units import size
 LEAST_SAMPLES = 10.0
 MOST_UNSEEN = 0.02  # Of the target's choices, the share that may be of actions that the log never ran.
 MOST_LEFT_OUT = 0.01  # Of the logged time.
+MOST_WEIGHT_BIAS = 2  # The factor by which the mean of w may miss 1, which is its expectation.
 UNSEEN_STALLS = 3 * 5.0**2  # A log with no stall cannot rule out three. These are their squares, at six usual times.
-
-
-def as_measurements(log: Iterable[Logged]) -> list[Measurement]:
-    """The rewards, each moved to its bucket's power of two."""
-    measurements = []
-    for _, shape, (context, action, _), time_us in log:
-        if time_us:
-            power = 2 ** locate(context.size_bytes)[0]
-            time_us = moved(time_us, power / context.size_bytes)
-            measurements.append(Measurement("log", shape, power, label(*action.split("/")), "", time_us))
-    return measurements
-
+_NEARLY_ZERO = 1e-9
 
 Target = Callable[[Logged], Sequence[float]]
 """The chance of each action in the entry's mask. It is called once for each entry, in order."""
@@ -52,24 +44,42 @@ def fixed(choose: Callable[[Logged], Action]) -> Target:
     """Where the action was not allowed it runs `default`, as the plugin would."""
 
     def target(entry: Logged) -> list[float]:
-        mask, action = entry.choice.context.mask, choose(entry)
-        return [float(allowed is (action if action in mask else Action.DEFAULT)) for allowed in mask]
+        mask = entry.choice.context.mask
+        action = choose(entry)
+        if action not in mask:
+            action = Action.DEFAULT
+        return [1.0 if allowed is action else 0.0 for allowed in mask]
 
     return target
 
 
 def learning(settings: PolicySettings) -> Target:
     """A policy that has seen the log up to each entry. It is spared its own exploring where the log explored."""
-    tuners: dict[str, Policy] = defaultdict(lambda: policies.create(settings))
+    by_workload: dict[str, Policy] = defaultdict(lambda: policies.create(settings))
 
     def target(entry: Logged) -> Sequence[float]:
-        policy = tuners[entry.workload]
+        policy = by_workload[entry.workload]
         probabilities = list(policy.probabilities(entry.choice.context))
         policy.record(entry.choice)
         policy.learn(entry.choice, entry.time_us)
         return probabilities
 
     return target
+
+
+def as_measurements(log: Iterable[Logged]) -> list[Measurement]:
+    """The rewards, each moved to its bucket's power of two."""
+    measurements = []
+    for entry in log:
+        if not entry.time_us:
+            continue
+        size_bytes = entry.choice.context.size_bytes
+        bucket, _ = locate(size_bytes)
+        bucket_bytes = 2**bucket
+        time_us = moved(entry.time_us, bucket_bytes / size_bytes)
+        forced = label(*entry.choice.action.split("/"))
+        measurements.append(Measurement("log", entry.shape, bucket_bytes, forced, run="", time_us=time_us))
+    return measurements
 
 
 @dataclass
@@ -85,84 +95,173 @@ class Evaluation:
 
 
 @dataclass
-class Stratum:
-    """The rewarded decisions of one workload, collective and bucket."""
+class _Stratum:
+    """The rewarded decisions of one workload, shape and bucket. The first four lists have an item for each."""
 
-    rows: list[tuple[float, float, int, float]] = field(default_factory=list)
-    """The log of the size, the log of the time, the action's number and w."""
+    name: str
+    log_sizes: list[float] = field(default_factory=list)
+    log_times: list[float] = field(default_factory=list)
+    action_numbers: list[int] = field(default_factory=list)
+    weights: list[float] = field(default_factory=list)
     wanted: list[float] = field(default_factory=lambda: [0.0] * len(ACTIONS))
-    """Σ π(a)."""
+    """Σ π(a), by the action's number."""
 
 
-class Estimate(NamedTuple):
-    """`ratios` are the target's time ÷ the logged, by each estimator. `leverage` scales one sample's variance."""
+class _ByEstimator(NamedTuple):
+    self_normalised: float = 0
+    doubly_robust: float = 0
 
-    time_us: float
+
+@dataclass
+class _StratumEstimate:
+    name: str
+    logged_us: float
     samples: float
-    ratios: tuple[float, float]
-    variances: tuple[float, float]
-    leverage: float
+    """Effective samples: (Σ w)² ÷ Σ w²."""
     squares: float
+    """Σ (y ÷ q − 1)², with `freedom` degrees of freedom."""
     freedom: int
     flaw: str | None
+    """Why the log cannot tell here. If so, the fields below stay at 0."""
+    ratios: _ByEstimator = field(default_factory=_ByEstimator)
+    """The target's time ÷ the logged."""
+    variances: _ByEstimator = field(default_factory=_ByEstimator)
+    leverage: float = 0
+    """A ratio's variance ÷ one sample's."""
 
 
 def evaluate(log: Iterable[Logged], target: Target) -> Evaluation:
-    strata: dict[tuple[str, Shape, int], Stratum] = defaultdict(Stratum)
-    for entry in log:
-        (context, action, logged), probabilities = entry.choice, target(entry)
-        if entry.time_us:
-            bucket, x = locate(context.size_bytes)
-            stratum = strata[entry.workload, entry.shape, bucket]
-            weight = probabilities[context.mask.index(action)] / logged
-            stratum.rows.append((x, math.log(entry.time_us), action.number, weight))
-            for allowed, probability in zip(context.mask, probabilities, strict=True):
-                stratum.wanted[allowed.number] += probability
+    strata = _stratify(log, target)
     if not strata:
         return Evaluation(None, None, 0, 0, ["no decision in the log has a measured reward"])
 
-    estimates = {key: _estimate(stratum) for key, stratum in strata.items()}
-    rewards, samples = sum(len(s.rows) for s in strata.values()), sum(e.samples for e in estimates.values())
-    costliest = sorted(estimates.items(), key=lambda item: -item[1].time_us)
-    reasons = [f"{shape.collective} near {size(2**bucket)}: {e.flaw}" for (_, shape, bucket), e in costliest if e.flaw]
-    sound = [estimate for estimate in estimates.values() if not estimate.flaw]
-    if (covered := sum(e.time_us for e in sound)) < (1 - MOST_LEFT_OUT) * sum(e.time_us for e in estimates.values()):
+    estimates = [_estimate(stratum) for stratum in strata]
+    rewards = sum(len(stratum.weights) for stratum in strata)
+    samples = sum(estimate.samples for estimate in estimates)
+    costliest_first = sorted(estimates, key=lambda estimate: -estimate.logged_us)
+    reasons = [f"{estimate.name}: {estimate.flaw}" for estimate in costliest_first if estimate.flaw]
+
+    sound = [estimate for estimate in estimates if not estimate.flaw]
+    if _logged_us(sound) < (1 - MOST_LEFT_OUT) * _logged_us(estimates):
         return Evaluation(None, None, samples, rewards, reasons)
 
-    # A few samples may hold no stall and look too steady, so the whole log's scatter, with some more, is a floor.
-    squares = sum(e.squares for e in estimates.values()) + UNSEEN_STALLS
-    scatter = squares / max(sum(e.freedom for e in estimates.values()), 1)
-    shares = np.array([estimate.time_us for estimate in sound]) / covered
-    ratios = (shares @ np.array([estimate.ratios for estimate in sound])).clip(1e-9)
-    variances = shares**2 @ np.array([np.maximum(e.variances, scatter * e.leverage) for e in sound])
-    margins = student_95(int(1 / (shares**2 @ [1 / e.samples for e in sound])) - 1) * np.sqrt(variances) / ratios
-    first, second = (Gain(*(np.exp([0, -m, m]) / r - 1).tolist()) for r, m in zip(ratios, margins, strict=True))
-    return Evaluation(first, second, samples, rewards, reasons)
+    self_normalised, doubly_robust = _gains(sound, _scatter(estimates))
+    return Evaluation(self_normalised, doubly_robust, samples, rewards, reasons)
 
 
-def _estimate(stratum: Stratum) -> Estimate:
-    x, y, numbers, w = np.array(stratum.rows).T
-    action, n, time_us = numbers.astype(int), len(y), float(np.exp(y).sum())
-    runs, wanted = np.bincount(action, minlength=len(ACTIONS)), np.array(stratum.wanted) / n
+def _stratify(log: Iterable[Logged], target: Target) -> list[_Stratum]:
+    strata: dict[tuple[str, Shape, int], _Stratum] = {}
+    for entry in log:
+        probabilities = target(entry)
+        if not entry.time_us:
+            continue
+        choice = entry.choice
+        mask = choice.context.mask
+        bucket, log_size = locate(choice.context.size_bytes)
+        key = (entry.workload, entry.shape, bucket)
+        if key not in strata:
+            strata[key] = _Stratum(f"{entry.shape.collective} near {size(2**bucket)}")
+
+        stratum = strata[key]
+        stratum.log_sizes.append(log_size)
+        stratum.log_times.append(math.log(entry.time_us))
+        stratum.action_numbers.append(choice.action.number)
+        stratum.weights.append(probabilities[mask.index(choice.action)] / choice.probability)
+        for allowed, probability in zip(mask, probabilities, strict=True):
+            stratum.wanted[allowed.number] += probability
+    return list(strata.values())
+
+
+def _estimate(stratum: _Stratum) -> _StratumEstimate:
+    """`y`, `w` and `q` are those of the equations above, with y scaled to a mean of 1."""
+    log_sizes, log_times, w = np.column_stack([stratum.log_sizes, stratum.log_times, stratum.weights]).T
+    actions = np.array(stratum.action_numbers)
+    count = len(actions)
+    runs = np.bincount(actions, minlength=len(ACTIONS))
+    wanted = np.array(stratum.wanted) / count
     samples = float(w.sum() ** 2 / (w @ w)) if w @ w else 0.0
 
-    dx = x - (np.bincount(action, x, len(ACTIONS)) / runs.clip(1))[action]
-    y = np.exp(y - x * np.clip(dx @ y / (dx @ dx), 0, STEEPEST) if dx @ dx > 1e-9 else y)
+    y = np.exp(log_times - log_sizes * _slope(log_sizes, log_times, actions))
     y /= y.mean()
-    q = np.where(runs, np.bincount(action, y, len(ACTIONS)) / runs.clip(1), 1)
-    residual, freedom = y - q[action], int(n - np.count_nonzero(runs))
-    squares = float(((residual / q[action]) ** 2).sum())
+    q = np.where(runs, _means_by_action(y, actions), 1)
+    residuals = y - q[actions]
 
-    flaw = None
+    estimate = _StratumEstimate(
+        name=stratum.name,
+        logged_us=float(np.exp(log_times).sum()),
+        samples=samples,
+        squares=float(((residuals / q[actions]) ** 2).sum()),
+        freedom=int(count - np.count_nonzero(runs)),
+        flaw=_flaw(runs, wanted, w.mean(), samples),
+    )
+    if estimate.flaw:
+        return estimate
+
+    self_normalised = w @ y / w.sum()
+    doubly_robust = wanted @ q + w @ residuals / count
+    estimate.ratios = _ByEstimator(self_normalised, doubly_robust)
+    estimate.variances = _ByEstimator(_variance(w, y - self_normalised), _variance(w, residuals))
+    estimate.leverage = self_normalised**2 / samples
+    return estimate
+
+
+def _slope(log_sizes: Array, log_times: Array, actions: NDArray[np.int_]) -> float:
+    """Of log time against log size, within each action, so that the actions' own differences do not bend it."""
+    offsets = log_sizes - _means_by_action(log_sizes, actions)[actions]
+    spread = offsets @ offsets
+    if spread <= _NEARLY_ZERO:
+        return 0.0
+    return float(np.clip(offsets @ log_times / spread, 0, STEEPEST))
+
+
+def _means_by_action(values: Array, actions: NDArray[np.int_]) -> Array:
+    """By the action's number. It is 0 for one that never ran."""
+    sums = np.bincount(actions, values, len(ACTIONS))
+    runs = np.bincount(actions, minlength=len(ACTIONS))
+    means: Array = sums / runs.clip(1)
+    return means
+
+
+def _variance(w: Array, errors: Array) -> float:
+    """Of a weighted mean."""
+    return float(((w * errors) ** 2).sum() / w.sum() ** 2)
+
+
+def _flaw(runs: NDArray[np.intp], wanted: Array, mean_weight: float, samples: float) -> str | None:
     if wanted[runs == 0].sum() > MOST_UNSEEN:
-        flaw = f"the log never ran {ACTIONS[np.where(runs, 0, wanted).argmax()]}"
-    elif not 0.5 < w.mean() < 2:
-        flaw = f"the log seldom chose as the target does (importance weights average {w.mean():.2g}, not 1)"
-    elif samples < LEAST_SAMPLES:
-        flaw = f"only {samples:.1f} effective samples"
-    if flaw:
-        return Estimate(time_us, samples, (0, 0), (0, 0), 0, squares, freedom, flaw)
+        most_missed = ACTIONS[np.where(runs, 0, wanted).argmax()]
+        return f"the log never ran {most_missed}"
+    if not 1 / MOST_WEIGHT_BIAS < mean_weight < MOST_WEIGHT_BIAS:
+        return f"the log seldom chose as the target does (importance weights average {mean_weight:.2g}, not 1)"
+    if samples < LEAST_SAMPLES:
+        return f"only {samples:.1f} effective samples"
+    return None
 
-    normalised, robust = w @ y / w.sum(), wanted @ q + w @ residual / n
-    variances = ((w * (y - normalised)) ** 2).sum() / w.sum() ** 2, ((w * residual) ** 2).sum() / w.sum() ** 2
-    return Estimate(time_us, samples, (normalised, robust), variances, normalised**2 / samples, squares, freedom, None)
+
+def _logged_us(estimates: Iterable[_StratumEstimate]) -> float:
+    return sum(estimate.logged_us for estimate in estimates)
+
+
+def _scatter(estimates: Sequence[_StratumEstimate]) -> float:
+    """One sample's relative variance over the whole log, with the stalls that the log may have missed."""
+    squares = sum(estimate.squares for estimate in estimates) + UNSEEN_STALLS
+    freedom = sum(estimate.freedom for estimate in estimates)
+    return squares / max(freedom, 1)
+
+
+def _gains(estimates: Sequence[_StratumEstimate], scatter: float) -> list[Gain]:
+    """One for each estimator, over all of these strata."""
+    shares = np.array([estimate.logged_us for estimate in estimates]) / _logged_us(estimates)
+    ratios = (shares @ np.array([estimate.ratios for estimate in estimates])).clip(_NEARLY_ZERO)
+
+    # A few samples may hold no stall and look too steady, so the whole log's scatter is a floor.
+    floored = [np.maximum(estimate.variances, scatter * estimate.leverage) for estimate in estimates]
+    variances = shares**2 @ np.array(floored)
+    samples = 1 / (shares**2 @ [1 / estimate.samples for estimate in estimates])
+    log_margins = student_95(int(samples) - 1) * np.sqrt(variances) / ratios
+
+    gains = []
+    for ratio, log_margin in zip(ratios, log_margins, strict=True):
+        middle, low, high = (np.exp([0, -log_margin, log_margin]) / ratio - 1).tolist()
+        gains.append(Gain(middle, low, high))
+    return gains

@@ -4,16 +4,21 @@ import math
 import statistics
 from collections.abc import Sequence
 
-_T95 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
+_STUDENT_95 = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 6: 2.447, 7: 2.365, 8: 2.306, 9: 2.262, 10: 2.228}
+"""By degrees of freedom."""
 
 
 def mean_and_margin(values: Sequence[float]) -> tuple[float, float | None]:
     """The mean, and half the width of its 95% interval by Student's t. One value has no interval."""
-    freedom = len(values) - 1
-    if not freedom:
+    count = len(values)
+    if count == 1:
         return values[0], None
-    return statistics.fmean(values), student_95(freedom) * statistics.stdev(values) / math.sqrt(len(values))
+    margin = student_95(count - 1) * statistics.stdev(values) / math.sqrt(count)
+    return statistics.fmean(values), margin
 
 
 def student_95(freedom: int) -> float:
-    return _T95[freedom - 1] if freedom <= len(_T95) else 1.96 + 2.37 / freedom + 3 / freedom**2
+    """The standard errors in half of a 95% interval. Past the table, a series in 1 ÷ freedom gives them."""
+    if freedom in _STUDENT_95:
+        return _STUDENT_95[freedom]
+    return 1.96 + 2.37 / freedom + 3 / freedom**2

@@ -1,8 +1,9 @@
-"""Sizes in bytes, as people write them."""
+"""Units, and sizes in bytes as people write them."""
 
 UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 MIB = 2**20
 GIB = 2**30
+BYTES_PER_US_AT_1_GBPS = 1e3
 
 
 def size(size_bytes: int) -> str:

@@ -7,8 +7,9 @@ import pytest
 from nccl_tuner import Action, Collective
 from nccl_tuner_offline.clusters.builtin import CLUSTERS
 from nccl_tuner_offline.clusters.calibration import Calibration, held_out
-from nccl_tuner_offline.clusters.cost_model import HOPPER, Graph, Topology
+from nccl_tuner_offline.clusters.cost_model import Topology
 from nccl_tuner_offline.clusters.curves import Curve, fit
+from nccl_tuner_offline.clusters.hardware import HOPPER, Graph
 from nccl_tuner_offline.formats.measured import read_files
 from nccl_tuner_offline.measurements import Shape, medians, only
 from tests.support import measured_table, shared_file

@@ -1,7 +1,7 @@
-"""What NCCL expects of each pair, and so what `default` is. The figures are those of NCCL 2.30's `graph/tuning.cc`.
+"""What NCCL expects of each pair, and so what `default` is. The rules are those of NCCL 2.30's `graph/tuning.cc`.
 
-Latencies are in µs and bandwidths in GB/s. Triples are for LL, LL128 and Simple, or for 1, 2 and more nodes.
-It assumes Intel hosts, no latency in the network card, and ungrouped calls.
+Latencies are in µs, and bandwidths in GB/s. It assumes Intel hosts, no latency in the network card, and ungrouped
+calls.
 """
 
 from collections.abc import Sequence
@@ -12,45 +12,52 @@ import numpy as np
 
 from nccl_tuner.learning.evidence.prior import Array
 from nccl_tuner.vocabulary import Action, Algorithm, Collective, Mask, Protocol
-from nccl_tuner_offline.pairs import pairs_for
+from nccl_tuner_offline.clusters import hardware
+from nccl_tuner_offline.clusters.hardware import BLACKWELL, VOLTA, Generation, Graph, Latencies
+from nccl_tuner_offline.pairs import SHARDED, pairs_for
+from nccl_tuner_offline.units import BYTES_PER_US_AT_1_GBPS
 
-Triple = tuple[float, float, float]
+_NVLS = (Algorithm.NVLS, Algorithm.NVLS_TREE)
+_COLLNET = (Algorithm.COLLNET_DIRECT, Algorithm.COLLNET_CHAIN)
+
+# The shares of its links' bandwidth that NCCL expects each to reach.
+_RING_LL_SHARE = 0.5
+_RING_LL128_SHARE = 0.92
+_TREE_SHARE = 0.92
+_TREE_LL_SLOWDOWN = 3.8
+_TREE_LL128_SHARE_IN_ONE_NODE = 7 / 9
+_TREE_LL128_SHARE = 120 / 128
+_TREE_SHARE_WITH_LONE_RANKS = 0.85
+_PAT_SHARE = 0.75
+_COLLNET_NETWORK_SHARE = 0.9
+_COLLNET_DIRECT_SHARE_FROM_HOPPER = 0.85
+_LEAST_BANDWIDTH = 1e-9
+
+_NETWORK_OVERHEAD_US = 1
+_NETWORK_OVERHEAD_SIMPLE_US = 3
+_COLLNET_DIRECT_HOP_US = 3.7
+_COLLNET_DIRECT_PEER_US = 0.4
+_COLLNET_DIRECT_NETWORK_US = 31
+_COLLNET_CHAIN_HOP_US = 2.8
+_COLLNET_CHAIN_NETWORK_US = 30
+_NVLS_US = 25
+_NVLS_NETWORK_US = 18
+_NVLS_TREE_NETWORK_US = 20.9
+_PAT_LAUNCH_US = 8
+_PAT_RANK_US = 2.8
+_PAT_NETWORK_SPEEDUP = 3.5
+
+# From this size for each rank and channel, the latency of ring/simple's allreduce between nodes grows by a factor.
+_PLATEAU_BYTES = 128
+_PLATEAU_FACTOR = 1.4
+_PLATEAU_FACTOR_ON_VOLTA = 1.9
 
 
-class Generation(NamedTuple):
-    """Caps on bandwidth: for LL in all, and for the others on each channel."""
+class Expectation(NamedTuple):
+    """As NCCL prints them under `NCCL_DEBUG_SUBSYS=TUNING`."""
 
-    ll: Triple
-    ring_ll128: float
-    tree_ll128: Triple
-    tree: Triple
-    nvls_tree: Triple
-    nvls_efficiency: float
-
-
-VOLTA = Generation((39, 39, 20.4), 20, (20, 20, 20), (26.5, 18.5, 10), (26.5, 18.5, 10), 0)
-AMPERE = Generation((87.7, 39, 20.4), 20, (20, 20, 20), (24, 23.6, 17.8), (24, 23.6, 17.8), 0)
-HOPPER = Generation((141, 39, 20.4), 36.7, (36.7, 36.7, 29), (38.7, 41.4, 36), (0, 57.7, 45.5), 0.85)
-BLACKWELL = Generation((282, 39, 20.4), 40, (55.6, 31.67, 20), (70, 42.8, 24), (0, 96, 80), 0.74)
-
-# To launch, and for a hop over NVLink, PCIe and the network.
-_RING = (6.6, 14, 8.4), (0.6, 1.9, 3.4), (1, 2.5, 5.7), (2.7, 4, 14)
-_TREE = (6.8, 14, 8.4), (0.6, 1.25, 4), (1, 1.9, 4), (5, 8.5, 14)
-
-# Tenths of a tree's bandwidth that are reached, by log2(size / 64).
-_TREE_TENTHS = (
-    (10, 10, 10, 10, 9, 8, 7, 7, 7, 7, 6, 5, 4, 4, 5, 6, 7, 8, 9, 10, 10, 10, 10, 10),
-    (10, 10, 10, 10, 10, 9, 8, 8, 8, 7, 6, 6, 6, 6, 6, 6, 8, 9, 9, 9, 9, 10, 10, 10),
-    (9, 9, 9, 9, 9, 9, 9, 8, 7, 6, 6, 5, 5, 5, 5, 6, 7, 8, 7, 7, 8, 9, 9, 10),
-)
-
-
-class Graph(NamedTuple):
-    """What NCCL's search of the topology finds for an algorithm: channels, and each one's bandwidth."""
-
-    channels: int
-    inside: float
-    between: float
+    latency_us: float
+    algbw: float
 
 
 @dataclass(frozen=True)
@@ -67,93 +74,160 @@ class Topology:
 
     def actions(self, collective: Collective) -> Mask:
         """`default` and the pairs that NCCL would offer here."""
-        collnet = self.collnet and self.nodes > 1
-        offered = {
-            Algorithm.COLLNET_DIRECT: collnet,
-            Algorithm.COLLNET_CHAIN: collnet,
-            Algorithm.NVLS: self.nvls and (self.nodes == 1 or collnet),
-            Algorithm.NVLS_TREE: self.nvls and self.nodes > 1,
-            Algorithm.PAT: self.nodes == self.ranks,
-        }
-        pairs = (a for a in pairs_for(collective) if a.algorithm and offered.get(a.algorithm, True))
-        return Action.DEFAULT, *(pair for pair in pairs if self.nvlink or pair.protocol is not Protocol.LL128)
+        return Action.DEFAULT, *self.pairs(collective)
+
+    def pairs(self, collective: Collective) -> list[Action]:
+        return [pair for pair in pairs_for(collective) if self._offers(pair)]
 
     def times(self, collective: Collective, pairs: Sequence[Action], sizes: Sequence[int]) -> Array:
         """By [size, pair]. NCCL runs the least."""
-        size = np.array(sizes, dtype=float)
-        octave = np.floor(np.log2(size / 64)).astype(int)
-        columns = []
-        for pair in pairs:
-            latency, bandwidth = (np.full(len(size), figure) for figure in self.expected(collective, pair))
-            if pair.algorithm is Algorithm.TREE or (pair is Action.NVLS_TREE_SIMPLE and self.gpu is BLACKWELL):
-                bandwidth *= np.where(octave < 0, 10, np.take(_TREE_TENTHS[_index(pair)], octave, mode="clip")) / 10
-            if pair is Action.RING_SIMPLE and collective is Collective.ALLREDUCE and self.nodes > 1:
-                latency[size >= 128 * self.ranks * self.ring.channels] *= 1.9 if self.gpu is VOLTA else 1.4
-            columns.append(latency + size / 1e3 / bandwidth)
-        return np.column_stack(columns)
+        size_bytes = np.array(sizes, dtype=float)
+        return np.column_stack([self._times_of(collective, pair, size_bytes) for pair in pairs])
 
-    def expected(self, collective: Collective, pair: Action) -> tuple[float, float]:
-        """The latency and the algorithm bandwidth, as NCCL prints them under `NCCL_DEBUG_SUBSYS=TUNING`."""
-        sharded = collective in (Collective.ALLGATHER, Collective.REDUCESCATTER)
-        steps = 2 * (self.ranks - 1) if collective is Collective.ALLREDUCE else self.ranks - sharded
-        bandwidth = self._bus_bandwidth(pair, sharded)
-        if pair.algorithm is Algorithm.RING or (not sharded and self._is_nvls(pair)):
-            bandwidth *= self.ranks / steps
-        elif not sharded:
-            bandwidth /= 2
-        return self._latency(collective, pair, steps), bandwidth
+    def expected(self, collective: Collective, pair: Action) -> Expectation:
+        return Expectation(self._latency(collective, pair), self._algbw(collective, pair))
 
-    @staticmethod
-    def _is_nvls(pair: Action) -> bool:
-        return pair.algorithm in (Algorithm.NVLS, Algorithm.NVLS_TREE)
-
-    def _bus_bandwidth(self, pair: Action, sharded: bool) -> float:
-        gpu, scale, per_node = self.gpu, min(self.nodes, 3) - 1, self.ranks / self.nodes
-        if self.nvls and self._is_nvls(pair):
-            channels, inside, between = self.nvls
-            inside *= gpu.nvls_efficiency * (1 - 1 / channels) * (1 - 1 / per_node if sharded else 2)
-            if pair.algorithm is Algorithm.NVLS_TREE:
-                between = min(between * (2 if self.nodes <= 2 else 1), gpu.nvls_tree[scale])
-            return channels * max(min(inside, between), 1e-9)
-        if self.collnet and pair.algorithm in (Algorithm.COLLNET_CHAIN, Algorithm.COLLNET_DIRECT):
-            channels, inside, between = self.collnet
-            if pair.algorithm is Algorithm.COLLNET_CHAIN:
-                return channels * inside
-            if sharded:
-                return per_node * min(inside, 0.9 * between)
-            return 2 * channels * inside / (per_node / channels + 1) * (0.85 if gpu.nvls_efficiency else 1)
-
-        channels, inside, between = self.ring if pair.algorithm is Algorithm.RING else self.tree or self.ring
-        bus = channels * (inside if self.nodes <= 2 else between)
+    def _offers(self, pair: Action) -> bool:
+        if pair.protocol is Protocol.LL128 and not self.nvlink:
+            return False
+        has_collnet = self.collnet is not None and self.nodes > 1
+        if pair.algorithm in _COLLNET:
+            return has_collnet
+        if pair.algorithm is Algorithm.NVLS:
+            return self.nvls is not None and (self.nodes == 1 or has_collnet)
+        if pair.algorithm is Algorithm.NVLS_TREE:
+            return self.nvls is not None and self.nodes > 1
         if pair.algorithm is Algorithm.PAT:
-            return 0.75 * bus
+            return self.nodes == self.ranks
+        return True
+
+    def _times_of(self, collective: Collective, pair: Action, size_bytes: Array) -> Array:
+        expected = self.expected(collective, pair)
+        latency = np.full(len(size_bytes), expected.latency_us)
+        algbw = np.full(len(size_bytes), expected.algbw)
+        if pair.algorithm is Algorithm.TREE or (pair is Action.NVLS_TREE_SIMPLE and self.gpu is BLACKWELL):
+            algbw *= _tree_shares(_protocol(pair), size_bytes)
+        if pair is Action.RING_SIMPLE and collective is Collective.ALLREDUCE and self.nodes > 1:
+            on_plateau = size_bytes >= _PLATEAU_BYTES * self.ranks * self.ring.channels
+            latency[on_plateau] *= _PLATEAU_FACTOR_ON_VOLTA if self.gpu is VOLTA else _PLATEAU_FACTOR
+        times: Array = latency + size_bytes / BYTES_PER_US_AT_1_GBPS / algbw
+        return times
+
+    def _ring_steps(self, collective: Collective) -> int:
+        if collective is Collective.ALLREDUCE:
+            return 2 * (self.ranks - 1)
+        return self.ranks - 1 if collective in SHARDED else self.ranks
+
+    def _algbw(self, collective: Collective, pair: Action) -> float:
+        sharded = collective in SHARDED
+        busbw = self._busbw(pair, sharded)
+        if pair.algorithm is Algorithm.RING or (pair.algorithm in _NVLS and not sharded):
+            return busbw * (self.ranks / self._ring_steps(collective))
+        return busbw if sharded else busbw / 2
+
+    def _busbw(self, pair: Action, sharded: bool) -> float:
+        if self.nvls and pair.algorithm in _NVLS:
+            return self._nvls_busbw(self.nvls, pair, sharded)
+        if self.collnet and pair.algorithm is Algorithm.COLLNET_CHAIN:
+            return self.collnet.channels * self.collnet.inside
+        if self.collnet and pair.algorithm is Algorithm.COLLNET_DIRECT:
+            return self._collnet_direct_busbw(self.collnet, sharded)
         if pair.algorithm is Algorithm.RING:
-            return (min(gpu.ll[scale], bus / 2), min(0.92 * bus, channels * gpu.ring_ll128), bus)[_index(pair)]
-        bus = min(0.92 * bus, channels * gpu.tree[scale])
-        ll128 = min(bus * (7 / 9 if self.nodes == 1 else 120 / 128), channels * gpu.tree_ll128[scale])
-        return (min(bus / 3.8, gpu.ll[scale]), ll128, bus)[_index(pair)] * (0.85 if per_node == 1 else 1)
+            return self._ring_busbw(_protocol(pair))
+        tree = self.tree or self.ring
+        if pair.algorithm is Algorithm.PAT:
+            return _PAT_SHARE * self._link_bandwidth(tree)
+        return self._tree_busbw(tree, _protocol(pair))
 
-    def _latency(self, collective: Collective, pair: Action, steps: int) -> float:
-        chain, depth = self.ranks // self.nodes - 1, self.nodes.bit_length() - 1
-        figures = _RING if pair.algorithm is Algorithm.RING else _TREE
-        launch, nvlink, pcie, network = (triple[_index(pair)] for triple in figures)
-        hop = nvlink if self.nvlink else pcie
-        if pair.algorithm is Algorithm.RING and collective in (Collective.BROADCAST, Collective.REDUCE):
-            return launch + (hop if self.nodes == 1 else network)
-        if not chain:
-            network = _TREE[3][_index(pair)]
-        if pair.algorithm is Algorithm.RING:
-            crossings = (self.nodes - 1) * (2 if collective is Collective.ALLREDUCE else 1)
-            overhead = (self.nodes > 1) * (3 if pair.protocol is Protocol.SIMPLE else 1)
-            return launch + (steps - crossings) * max(hop, overhead) + crossings * network
-        return {
-            Algorithm.COLLNET_DIRECT: 2 * (min(chain, 1) * 3.7 + 0.4 * chain) + (31 if chain else network),
-            Algorithm.COLLNET_CHAIN: 2 * chain * 2.8 + (30 if chain else network),
-            Algorithm.NVLS: 25 + 18 * (self.nodes > 1),
-            Algorithm.NVLS_TREE: 25 + 2 * depth * 20.9,
-            Algorithm.PAT: 8 + depth * network / 3.5 + 2.8 * self.ranks,
-        }.get(pair.algorithm or Algorithm.TREE, launch + 2 * (chain * hop + depth * network))
+    def _link_bandwidth(self, graph: Graph) -> float:
+        """Of all channels together."""
+        return graph.channels * (graph.inside if self.nodes <= 2 else graph.between)
+
+    def _ring_busbw(self, protocol: Protocol) -> float:
+        links = self._link_bandwidth(self.ring)
+        if protocol is Protocol.LL:
+            return min(self.gpu.ll.at(self.nodes), _RING_LL_SHARE * links)
+        if protocol is Protocol.LL128:
+            return min(_RING_LL128_SHARE * links, self.ring.channels * self.gpu.ring_ll128)
+        return links
+
+    def _tree_busbw(self, tree: Graph, protocol: Protocol) -> float:
+        busbw = min(_TREE_SHARE * self._link_bandwidth(tree), tree.channels * self.gpu.tree.at(self.nodes))
+        if protocol is Protocol.LL:
+            busbw = min(busbw / _TREE_LL_SLOWDOWN, self.gpu.ll.at(self.nodes))
+        elif protocol is Protocol.LL128:
+            share = _TREE_LL128_SHARE_IN_ONE_NODE if self.nodes == 1 else _TREE_LL128_SHARE
+            busbw = min(busbw * share, tree.channels * self.gpu.tree_ll128.at(self.nodes))
+        if self.ranks == self.nodes:
+            busbw *= _TREE_SHARE_WITH_LONE_RANKS
+        return busbw
+
+    def _nvls_busbw(self, nvls: Graph, pair: Action, sharded: bool) -> float:
+        ranks_per_node = self.ranks / self.nodes
+        collective_factor = 1 - 1 / ranks_per_node if sharded else 2
+        inside = nvls.inside * (self.gpu.nvls_efficiency * (1 - 1 / nvls.channels) * collective_factor)
+        between = nvls.between
+        if pair.algorithm is Algorithm.NVLS_TREE:
+            if self.nodes <= 2:
+                between *= 2
+            between = min(between, self.gpu.nvls_tree.at(self.nodes))
+        return nvls.channels * max(min(inside, between), _LEAST_BANDWIDTH)
+
+    def _collnet_direct_busbw(self, collnet: Graph, sharded: bool) -> float:
+        ranks_per_node = self.ranks / self.nodes
+        if sharded:
+            return ranks_per_node * min(collnet.inside, _COLLNET_NETWORK_SHARE * collnet.between)
+        busbw = 2 * collnet.channels * collnet.inside / (ranks_per_node / collnet.channels + 1)
+        if self.gpu.nvls_efficiency:
+            busbw *= _COLLNET_DIRECT_SHARE_FROM_HOPPER
+        return busbw
+
+    def _latency(self, collective: Collective, pair: Action) -> float:
+        tree = hardware.TREE_LATENCIES[_protocol(pair)]
+        peers = self.ranks // self.nodes - 1  # In a rank's own node.
+        depth = self.nodes.bit_length() - 1  # Of a binary tree of the nodes.
+        match pair.algorithm:
+            case Algorithm.RING:
+                return self._ring_latency(collective, _protocol(pair), peers)
+            case Algorithm.COLLNET_DIRECT if peers:
+                return 2 * (_COLLNET_DIRECT_HOP_US + _COLLNET_DIRECT_PEER_US * peers) + _COLLNET_DIRECT_NETWORK_US
+            case Algorithm.COLLNET_CHAIN if peers:
+                return 2 * peers * _COLLNET_CHAIN_HOP_US + _COLLNET_CHAIN_NETWORK_US
+            case Algorithm.COLLNET_DIRECT | Algorithm.COLLNET_CHAIN:
+                return tree.network
+            case Algorithm.NVLS:
+                return _NVLS_US + _NVLS_NETWORK_US if self.nodes > 1 else _NVLS_US
+            case Algorithm.NVLS_TREE:
+                return _NVLS_US + 2 * depth * _NVLS_TREE_NETWORK_US
+            case Algorithm.PAT:
+                return _PAT_LAUNCH_US + depth * tree.network / _PAT_NETWORK_SPEEDUP + _PAT_RANK_US * self.ranks
+            case _:
+                return tree.launch + 2 * (peers * self._local_hop(tree) + depth * tree.network)
+
+    def _ring_latency(self, collective: Collective, protocol: Protocol, peers: int) -> float:
+        ring = hardware.RING_LATENCIES[protocol]
+        local_hop = self._local_hop(ring)
+        if collective in (Collective.BROADCAST, Collective.REDUCE):
+            return ring.launch + (local_hop if self.nodes == 1 else ring.network)
+
+        if self.nodes > 1:
+            overhead = _NETWORK_OVERHEAD_SIMPLE_US if protocol is Protocol.SIMPLE else _NETWORK_OVERHEAD_US
+            local_hop = max(local_hop, overhead)
+        network_hop = ring.network if peers else hardware.TREE_LATENCIES[protocol].network
+        laps = 2 if collective is Collective.ALLREDUCE else 1
+        network_steps = laps * (self.nodes - 1)
+        local_steps = self._ring_steps(collective) - network_steps
+        return ring.launch + local_steps * local_hop + network_steps * network_hop
+
+    def _local_hop(self, latencies: Latencies) -> float:
+        return latencies.nvlink if self.nvlink else latencies.pcie
 
 
-def _index(pair: Action) -> int:
-    return list(Protocol).index(pair.protocol or Protocol.SIMPLE)
+def _protocol(pair: Action) -> Protocol:
+    return pair.protocol or Protocol.SIMPLE
+
+
+def _tree_shares(protocol: Protocol, size_bytes: Array) -> Array:
+    doublings = np.floor(np.log2(size_bytes / hardware.TREE_TENTHS_FROM_BYTES)).astype(int)
+    tenths = np.take(hardware.TREE_TENTHS[protocol], doublings, mode="clip")
+    return np.where(doublings < 0, 1.0, tenths / 10)

@@ -5,9 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner_offline.units import BYTES_PER_US_AT_1_GBPS
 
-_ZOOMS, _POINTS = 7, 9
-_LOG_KNEES = np.log([0.55, 4])
+_ZOOMS = 7
+_POINTS_PER_AXIS = 9
+_FIRST_REACH = (2.5, 2.5, 1.4)  # To either side, in the logs of a curve's three figures.
+_LOG_KNEE_RANGE = np.log([0.55, 4])
 _RIDGE = 0.05  # A factor of e from the expected figure costs as much as a 5% miss at one size.
 
 
@@ -28,19 +31,37 @@ def fit(sizes: Array, times_us: Array, expected: Curve | None = None) -> Curve:
 
     Where the sizes cannot tell a figure, as with latency from large ones alone, it stays near `expected`.
     """
-    x, y = np.log(sizes), np.log(times_us)
-    prior = np.log(expected or (np.exp(y.min()), np.exp((x - y).max()) / 1e3, 1))
-    best, reach = prior, np.array([2.5, 2.5, 1.4])
-    offsets = np.stack(np.meshgrid(*[np.linspace(-1, 1, _POINTS)] * 3), axis=-1).reshape(-1, 3)
+    log_sizes = np.log(sizes)
+    log_times = np.log(times_us)
+    prior = np.log(expected or _rough_curve(log_sizes, log_times))
+
+    axis = np.linspace(-1, 1, _POINTS_PER_AXIS)
+    unit_grid = np.stack(np.meshgrid(axis, axis, axis), axis=-1).reshape(-1, 3)
+    best = prior
+    reach = np.array(_FIRST_REACH)
     for _ in range(_ZOOMS):
-        grid = best + reach * offsets
-        grid[:, 2] = grid[:, 2].clip(*_LOG_KNEES)
-        misses = np.abs(_log_times(x, grid.T[:, :, None]) - y).sum(axis=1)
-        best, reach = grid[(misses + _RIDGE * np.abs(grid - prior).sum(axis=1)).argmin()], reach / 2
+        candidates = best + reach * unit_grid
+        _, _, log_knees = candidates.T
+        log_knees.clip(*_LOG_KNEE_RANGE, out=log_knees)
+
+        predicted = _log_times(log_sizes, candidates.T[:, :, np.newaxis])  # By [candidate, size].
+        misses = np.abs(predicted - log_times).sum(axis=1)
+        penalties = _RIDGE * np.abs(candidates - prior).sum(axis=1)
+        best = candidates[(misses + penalties).argmin()]
+        reach = reach / 2
     return Curve(*np.exp(best).tolist())
 
 
-def _log_times(log_sizes: Array, logs: Array) -> Array:
-    latency, algbw, knee = logs[0], logs[1], np.exp(logs[2])
-    log_times: Array = np.logaddexp(knee * latency, knee * (log_sizes - algbw - np.log(1e3))) / knee
+def _rough_curve(log_sizes: Array, log_times: Array) -> Curve:
+    """From the shortest time and the highest bandwidth."""
+    bytes_per_us = np.exp((log_sizes - log_times).max())
+    return Curve(latency_us=np.exp(log_times.min()), algbw=bytes_per_us / BYTES_PER_US_AT_1_GBPS)
+
+
+def _log_times(log_sizes: Array, log_curve: Array) -> Array:
+    """The equation of `Curve`, in logs. Each of the three figures may be a column, for many curves at once."""
+    log_latency, log_algbw, log_knee = log_curve
+    knee = np.exp(log_knee)
+    log_transfer = log_sizes - log_algbw - np.log(BYTES_PER_US_AT_1_GBPS)
+    log_times: Array = np.logaddexp(knee * log_latency, knee * log_transfer) / knee
     return log_times

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.learning.evidence.prior import Array
 from nccl_tuner.vocabulary import Collective, Mask
+from nccl_tuner_offline.measurements import Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,21 +24,39 @@ class Timings:
     sizes: tuple[int, ...]
     times_us: Array
 
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.collective, self.nodes, self.ranks)
+
+    @property
+    def default_us(self) -> Array:
+        """By size."""
+        return self.times_us[:, 0]
+
+    @property
+    def forced_us(self) -> Array:
+        """By [size, pair], without `default`."""
+        return self.times_us[:, 1:]
+
     def at(self, sizes: Sequence[int]) -> Self:
         """The same cluster at other sizes, interpolated on log scales."""
-        if outside := [size for size in sizes if not self.sizes[0] <= size <= self.sizes[-1]]:
-            raise InvalidInputError(
-                f"size {outside[0]} is outside the cluster's range of {self.sizes[0]} to {self.sizes[-1]} bytes"
-            )
-        wanted, known = np.log(sizes), np.log(self.sizes)
-        times = np.exp([np.interp(wanted, known, column) for column in np.log(self.times_us).T]).T
-        return replace(self, sizes=tuple(sizes), times_us=times)
+        smallest = self.sizes[0]
+        largest = self.sizes[-1]
+        for size in sizes:
+            if not smallest <= size <= largest:
+                raise InvalidInputError(f"size {size} is outside the cluster's range of {smallest} to {largest} bytes")
+        wanted = np.log(sizes)
+        known = np.log(self.sizes)
+        log_times = [np.interp(wanted, known, column) for column in np.log(self.times_us).T]
+        return replace(self, sizes=tuple(sizes), times_us=np.exp(log_times).T)
 
     def default_runs(self) -> NDArray[np.intp]:
-        """At each size, the forced action that `default` appears to be: the one with the nearest time."""
-        nearest: NDArray[np.intp] = np.abs(np.log(self.times_us[:, 1:] / self.times_us[:, :1])).argmin(axis=1)
+        """At each size, the place in `actions` of the pair that `default` appears to be: the one nearest in time."""
+        distances = np.abs(np.log(self.forced_us / self.default_us[:, np.newaxis]))
+        nearest: NDArray[np.intp] = distances.argmin(axis=1)
         return nearest + 1
 
     def over_best(self, times_us: Array) -> float:
         """The geometric mean over sizes of time ÷ the best action's time, less 1."""
-        return float(np.expm1(np.log(times_us / self.times_us.min(axis=1)).mean()))
+        best_us = self.times_us.min(axis=1)
+        return float(np.expm1(np.log(times_us / best_us).mean()))

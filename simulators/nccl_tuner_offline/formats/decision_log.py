@@ -12,8 +12,12 @@ from nccl_tuner_offline.formats.files import Count, json_lines, lines, opened, v
 from nccl_tuner_offline.logged import Logged
 from nccl_tuner_offline.measurements import Shape
 
+# Within these, the importance weights and their squares stay finite.
+_LEAST_PROBABILITY = 1e-100
+_LONGEST_TIME_US = 1e30
 
-class _Line(BaseModel):
+
+class _LogLine(BaseModel):
     workload: str
     nodes: Count
     ranks: Count
@@ -21,8 +25,8 @@ class _Line(BaseModel):
     size_bytes: int = Field(ge=1, le=MAX_SIZE_BYTES)
     allowed: tuple[str, ...]
     action: Action
-    probability: float = Field(ge=1e-100, le=1)
-    time_us: float | None = Field(None, gt=0, le=1e30)
+    probability: float = Field(ge=_LEAST_PROBABILITY, le=1)
+    time_us: float | None = Field(None, gt=0, le=_LONGEST_TIME_US)
 
 
 def read_log(path: Path) -> Iterator[Logged]:
@@ -31,9 +35,13 @@ def read_log(path: Path) -> Iterator[Logged]:
 
 
 def entries(records: Iterable[tuple[int, object]]) -> Iterator[Logged]:
+    """Each record comes with the number of its line."""
     for number, record in records:
-        line = validated(_Line, record, f"line {number}")
-        if line.action not in (mask := mask_of(line.collective, line.allowed)):
+        line = validated(_LogLine, record, f"line {number}")
+        mask = mask_of(line.collective, line.allowed)
+        if line.action not in mask:
             raise InvalidInputError(f"line {number}: {line.action} is not among the allowed actions")
-        choice = Choice(Context(line.collective, line.size_bytes, mask), line.action, line.probability)
-        yield Logged(line.workload, Shape(line.collective, line.nodes, line.ranks), choice, line.time_us)
+        shape = Shape(line.collective, line.nodes, line.ranks)
+        context = Context(line.collective, line.size_bytes, mask)
+        choice = Choice(context, line.action, line.probability)
+        yield Logged(line.workload, shape, choice, line.time_us)

@@ -1,112 +1,124 @@
-"""The JSON of nccl-tests (`-J`), and the records that rccl-tests writes as JSON or CSV."""
+"""The JSON of nccl-tests (`-J`) and of rccl-tests."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from nccl_tuner.errors import InvalidInputError
+from nccl_tuner_offline.formats import rccl_records
 from nccl_tuner_offline.formats.files import Count, validated
-from nccl_tuner_offline.formats.runs import VARIABLES, Run, Timing
+from nccl_tuner_offline.formats.runs import (
+    CPU_TIMES,
+    GROUPED_CALLS,
+    IN_PLACE,
+    OUT_OF_PLACE,
+    VARIABLES,
+    PerfRun,
+    PrintedTime,
+)
 
 
-class _Placement(BaseModel):
+class _PlacementJson(BaseModel):
     time: float | None = None
+    """Absent where the CPU's time was taken instead."""
     alg_bw: float
     bus_bw: float
     nwrong: float | None = None
 
 
-class _Result(BaseModel):
+class _SizeJson(BaseModel):
     size: int = Field(ge=0, lt=2**63)
-    out_of_place: _Placement | None = None
-    in_place: _Placement | None = None
+    out_of_place: _PlacementJson | None = None
+    in_place: _PlacementJson | None = None
 
 
-class _Device(BaseModel):
+class _DeviceJson(BaseModel):
     hostname: str
     group: int = 0
 
 
-class _Config(BaseModel):
+class _ConfigJson(BaseModel):
     nthreads: Count
     ngpus: Count
     aggregated_iterations: int = 1
-    devices: list[_Device] = []
+    devices: list[_DeviceJson] = []
+    """One for each process."""
 
 
-class _Report(BaseModel):
+class _RunJson(BaseModel):
     args: list[str] = []
     env: list[str] | None = None
-    config: _Config
-    results: list[_Result]
+    config: _ConfigJson
+    results: list[_SizeJson]
     out_of_bounds: dict[str, int] = {}
     average_bus_bandwidth: dict[str, float | str] = {}
 
 
-class _Record(BaseModel):
-    """Its keys are in lower case, without `#`. Its `ranks` are processes."""
-
-    name: str = Field(validation_alias=AliasChoices("name", "collective"))
-    nodes: Count | None = None
-    ranks: Count | None = None
-    rankspernode: Count | None = None
-    gpusperrank: Count = 1
-    gpus: Count | None = None
-    size: int = Field(ge=0, lt=2**63)
-    inplace: bool
-    time: float
-    algbw: float
-    busbw: float
-    wrong: str | float = "N/A"
+def read_runs(text: str) -> list[PerfRun]:
+    content = _parse(text)
+    if isinstance(content, list):
+        return rccl_records.read_runs((f"record {number}", record) for number, record in enumerate(content, 1))
+    return [_run(validated(_RunJson, content, "not nccl-tests' JSON"))]
 
 
-def read_runs(text: str) -> Iterator[Run]:
+def _parse(text: str) -> object:
     try:
-        content = from_json(text)
+        return from_json(text)
     except ValueError as error:
         try:  # Older rccl-tests wrote a record on each line.
-            content = [from_json(line.rstrip(", ")) for line in text.splitlines() if line.strip()]
+            return [from_json(line.rstrip(", ")) for line in text.splitlines() if line.strip()]
         except ValueError:
             raise InvalidInputError(f"invalid JSON, perhaps from a run that died: {error}") from None
-    if isinstance(content, list):
-        return from_records((f"record {number}", record) for number, record in enumerate(content, 1))
-    return iter([_from_report(validated(_Report, content, "not nccl-tests' JSON"))])
 
 
-def _from_report(report: _Report) -> Run:
-    config, settings = report.config, dict(entry.partition("=")[::2] for entry in report.env or ())
-    run = Run(program=report.args[0].rpartition("/")[2] if report.args else None)
-    run.variables = {name: settings[name] for name in VARIABLES if settings.get(name)}
-    run.whole_environment = report.env is not None and not settings.get("NCCL_TUNER_CONFIG_FILE")
-    if hosts := [device.hostname for device in config.devices if device.group == config.devices[0].group]:
-        run.nodes, run.ranks = len(set(hosts)), len(hosts) * config.nthreads * config.ngpus
-    for result in report.results:
-        for name, placement in (("-oop", result.out_of_place), ("-ip", result.in_place)):
-            if placement:
-                run.timings.append(Timing(result.size, name, placement.time or 0, placement.alg_bw, placement.bus_bw))
-                run.failed |= bool(placement.nwrong)
-                if placement.time is None:
-                    run.unusable = "its times are the CPU's (-C 1)"
-    if config.aggregated_iterations > 1:
-        run.unusable = "its calls were grouped (-m), and NCCL chooses for a group by its total size"
-    run.failed |= bool(report.out_of_bounds.get("count"))
-    average = report.average_bus_bandwidth.get("bandwidth", report.average_bus_bandwidth.get("bandwidith"))
-    run.average = average if isinstance(average, float) else None
+def _run(saved: _RunJson) -> PerfRun:
+    run = PerfRun()
+    if saved.args:
+        _, _, run.program = saved.args[0].rpartition("/")
+    if saved.env is not None:
+        _take_environment(run, saved.env)
+    _take_shape(run, saved.config)
+    for result in saved.results:
+        _take_times(run, result)
+    if saved.config.aggregated_iterations > 1:
+        run.unusable = GROUPED_CALLS
+    if saved.out_of_bounds.get("count"):
+        run.failed = True
+
+    summary = saved.average_bus_bandwidth
+    average = summary.get("bandwidth", summary.get("bandwidith"))  # Some versions misspell it.
+    if isinstance(average, float):
+        run.average_busbw = average
     return run
 
 
-def from_records(records: Iterable[tuple[str, object]]) -> Iterator[Run]:
-    """Each record comes with the words for where it is."""
-    runs: dict[tuple[str, int | None, int | None], Run] = {}
-    for where, fields in records:
-        if isinstance(fields, Mapping):
-            fields = {re.sub(r"[#_]", "", key.lower()): value for key, value in fields.items()}
-        r = validated(_Record, fields, where)
-        nodes = 1 if r.gpus else r.nodes or (r.ranks // r.rankspernode if r.ranks and r.rankspernode else None)
-        key = r.name, nodes, r.gpus or (r.ranks and r.ranks * r.gpusperrank)
-        run = runs.get(key) or runs.setdefault(key, Run(*key))
-        run.timings.append(Timing(r.size, "-ip" if r.inplace else "-oop", r.time, r.algbw, r.busbw))
-        run.failed |= r.wrong not in (0, "0", "N/A", "n/a", "")
-    return iter(runs.values())
+def _take_environment(run: PerfRun, entries: Iterable[str]) -> None:
+    environment = {}
+    for entry in entries:
+        name, _, value = entry.partition("=")
+        environment[name] = value
+    run.variables = {name: environment[name] for name in VARIABLES if environment.get(name)}
+    # A tuner's table forces choices without any of these variables.
+    run.whole_environment = not environment.get("NCCL_TUNER_CONFIG_FILE")
+
+
+def _take_shape(run: PerfRun, config: _ConfigJson) -> None:
+    """Where the processes were split into groups, the shape is the first group's."""
+    if not config.devices:
+        return
+    first_group = config.devices[0].group
+    hosts = [device.hostname for device in config.devices if device.group == first_group]
+    run.nodes = len(set(hosts))
+    run.ranks = len(hosts) * config.nthreads * config.ngpus
+
+
+def _take_times(run: PerfRun, result: _SizeJson) -> None:
+    for placement, figures in ((OUT_OF_PLACE, result.out_of_place), (IN_PLACE, result.in_place)):
+        if figures is None:
+            continue
+        run.timings.append(PrintedTime(result.size, placement, figures.time or 0, figures.alg_bw, figures.bus_bw))
+        if figures.nwrong:
+            run.failed = True
+        if figures.time is None:
+            run.unusable = CPU_TIMES

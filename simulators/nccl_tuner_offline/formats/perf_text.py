@@ -1,205 +1,152 @@
-"""The text that nccl-tests and rccl-tests print, of any era, read by its header.
+"""The text that nccl-tests and rccl-tests print, of any era, parted into runs.
 
-Launchers put prefixes on lines, and NCCL's debug lines land in the middle of rows. But each piece of a row (its
-leading columns, and each placement's block) is printed whole, so the pieces are searched for in turn.
+A run is a preamble (a banner and a list of ranks), a header, rows and a summary. Any part of it may be missing.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nccl_tuner.errors import InvalidInputError
-from nccl_tuner.vocabulary import Action, Collective
-from nccl_tuner_offline.formats.runs import VARIABLES, Run, Timing
+from nccl_tuner_offline.formats.perf_debug import LEVELS, MARKER, DebugReader
+from nccl_tuner_offline.formats.perf_rows import ANY_ROW, HEADER, NUMBER, RowReader, layout_under
+from nccl_tuner_offline.formats.runs import CPU_TIMES, GROUPED_CALLS, PerfRun
 
 MAX_TIMINGS = 2_000_000
 
-_NUMBER = r"\d{1,12}(?:\.\d+)?(?:e[-+]\d+)?"
-_RATE = r"\d{1,12}\.\d+|\d{4,12}|inf|-?nan"
-_LEAD = r"(?<![\w.])(\d{1,15})\s+\d{1,15}\s+(?:u?int|float|half|double|char|bf|f8|fp8)\w*(?:\s+[a-z]{3,6}\b)?"
-_BLOCK = rf"(?<![\w.+-])({_NUMBER})\s+({_RATE})\s+({_RATE})\s+(N/A|-?nan|inf|{_NUMBER})(\*?)"
-_ANY_ROW = re.compile(_LEAD + r"\s+-?\d")
-_HEADER = re.compile(r"\b(size\s+count|bytes\s+n)\s+type\s.*\bbusbw\b.*", re.IGNORECASE)
-_DEBUG = re.compile(r":\d+:\d+ \[\d+\] (?:\S+ ){0,3}$")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-_RANK = re.compile(r"Rank +(\d{1,9})(?: +Group +(\d+))?(?: +Pid +\d+)? +on +(\S+) +device")
+_RANK = re.compile(r"Rank +(?P<rank>\d{1,9})(?: +Group +(?P<group>\d+))?(?: +Pid +\d+)? +on +(?P<host>\S+) +device")
 _FACT = re.compile(
     r"Collective test starting: *(?P<program>\S+)"
     r"|(?P<banner>nThread +\d+ +nGpus(?:.*agg iters: *(?P<grouped>\d{1,9}))?)"
-    rf"|Out of bounds values *: *(?P<errors>\d+)|Avg bus bandwidth *: *(?P<average>{_NUMBER}|-?nan|inf)"
+    r"|Out of bounds values *: *(?P<errors>\d+)"
+    rf"|Avg bus bandwidth *: *(?P<average>{NUMBER}|-?nan|inf)"
 )
-_CHOICE = re.compile(r"(?:(\w+): )?(\d{1,15}) Bytes -> Algo (\w+) proto (\w+)")
-_SETTING = re.compile(rf"({'|'.join(VARIABLES)}) set by environment to (\S+?)\.?\s*$")
-_COMMUNICATOR = re.compile(r" nRanks (\d{1,9}) nNodes (\d{1,9}) ")
-_BY_NUMBER = ("tree", "ring", "collnet_direct", "collnet_chain", "nvls", "nvls_tree", "pat"), ("ll", "ll128", "simple")
+_PROGRAM = re.compile(r"\b[a-z_]{1,30}_perf")
 
 
-class Layout:
-    """What a header says of the rows under it."""
-
-    def __init__(self, header: str) -> None:
-        names = [name for name in header.lower().split() if name != "timestamp"]
-        starts = [i for i, name in enumerate(names) if name in ("time", "cputime")]
-        blocks = [names[start:end] for start, end in zip(starts, [*starts[1:], len(names)], strict=False)]
-        if not 1 <= len(blocks) <= 2 or any(block[1:3] != ["algbw", "busbw"] or len(block) < 4 for block in blocks):
-            raise InvalidInputError(f"cannot follow the columns {' '.join(names)[:200]}")
-        self.lead = re.compile(_LEAD + r"\s+-?\d+" * ("root" in names))
-        self.blocks = [re.compile(_BLOCK + "".join(map(self._extra, block[4:]))) for block in blocks]
-        self.placements = ("-oop", "-ip") if len(blocks) == 2 else ("",)
-        self.names_pair = {"algo", "proto"} <= set(blocks[-1])
-        self.counts_wrong = blocks[0][3].endswith("wrong")  # Before 2022 that column was a rounding error.
-        self.unit_us = 1e3 if names[0] == "bytes" else 1
-        self.cpu_time = "cputime" in names
-
-    @staticmethod
-    def _extra(name: str) -> str:
-        return rf"\s+(?P<{name}>\S+)" if name in ("algo", "proto") else r"\s+\S+"
-
-
-@dataclass
-class Draft:
-    """A run, as far as it has been read."""
-
-    run: Run = field(default_factory=Run)
-    layout: Layout | None = None
-    bannered: bool = False
-    mentions: set[str] = field(default_factory=set)
-    members: dict[int, tuple[str | None, str]] = field(default_factory=dict)
-    """Each rank's group and host."""
-    hosts: set[str] = field(default_factory=set)
-    choices: set[str] = field(default_factory=set)
-    row: tuple[int, int] | None = None
-    """The line and the size of a row that is still open."""
-    blocks: list[re.Match[str]] = field(default_factory=list)
-
-    def read_debug(self, before: str, message: str) -> str:
-        """Takes in one of NCCL's messages, and returns the text that it was glued to."""
-        if (arrow := message.find(" Bytes -> Algo")) >= 0:
-            self.choices.add(message[5 : arrow + 45].partition(" channel")[0].partition(" time")[0])
-        elif " set by env" in message and (setting := _SETTING.search(message)):
-            self.run.variables[setting[1]] = setting[2]
-        elif " nNodes " in message and (shape := _COMMUNICATOR.search(message)):
-            self.run.ranks, self.run.nodes = map(int, shape.groups())
-        if "  " not in before or not (source := _DEBUG.search(before)):
-            return ""
-        # A host's name may begin with digits, as the row before it ends with them.
-        before = before[: source.start()]
-        longest = max((host for host in self.hosts if before.endswith(host)), key=len, default="")
-        return before.removesuffix(longest)
-
-    def read_row(self, layout: Layout, number: int, text: str) -> bool:
-        """Takes in any pieces of a row that the text holds."""
-        at = 0
-        if lead := layout.lead.search(text):
-            if self.row:
-                raise InvalidInputError(f"the row for {self.row[1]} bytes, on line {self.row[0]}, is damaged")
-            self.row, self.blocks, at = (number, int(lead[1])), [], lead.end()
-        while self.row and (block := layout.blocks[len(self.blocks)].search(text, at)):
-            at = block.end()
-            self.blocks.append(block)
-            if len(self.blocks) == len(layout.blocks):
-                self._close_row(layout, self.row[1])
-        return at > 0
-
-    def _close_row(self, layout: Layout, size: int) -> None:
-        ran = _pair(*self.blocks[-1].group("algo", "proto")) if layout.names_pair else None
-        for placement, block in zip(layout.placements, self.blocks, strict=True):
-            time, algbw, busbw, wrong, starred = block.group(1, 2, 3, 4, 5)
-            self.run.timings.append(
-                Timing(size, placement, float(time) * layout.unit_us, float(algbw), float(busbw), ran)
-            )
-            if wrong != "0" and wrong != "N/A":
-                self.run.failed |= bool(starred) or not float(wrong) <= (0 if layout.counts_wrong else 1)
-        self.row = None
-
-    def finish(self) -> Run:
-        run = self.run
-        if self.row and run.average is not None:
-            raise InvalidInputError(f"the row for {self.row[1]} bytes, on line {self.row[0]}, is damaged")
-        if run.average is None:
-            at = f" in the row for {self.row[1]} bytes, on line {self.row[0]}" if self.row else ""
-            run.cut_short = f"stops{at}, with no Avg bus bandwidth to check it by"
-        if self.layout and self.layout.cpu_time:
-            run.unusable = "its times are the CPU's (-C 1)"
-        if not run.ranks and self.members.keys() == set(range(len(self.members))) and self.members:
-            groups = defaultdict(list)
-            for group, host in self.members.values():
-                groups[group].append(host)
-            if len(shapes := {(len(set(hosts)), len(hosts)) for hosts in groups.values()}) == 1:
-                run.nodes, run.ranks = shapes.pop()
-        self._name_what_ran()
-        run.program = run.program or (self.mentions.pop() if len(self.mentions) == 1 else None)
-        return run
-
-    def _name_what_ran(self) -> None:
-        """From NCCL's TUNING lines. Those that name their collective give a sharded one's size for each rank."""
-        run, ran = self.run, defaultdict(set)
-        for name, size, algorithm, protocol in (m.groups() for m in map(_CHOICE.match, self.choices) if m):
-            sharded = name and name.lower() in (Collective.ALLGATHER, Collective.REDUCESCATTER)
-            ran[int(size) * (run.ranks or 0 if sharded else 1)].add(_pair(algorithm, protocol))
-            run.program = run.program or name
-        if sure := {size: pairs.pop() for size, pairs in ran.items() if len(pairs) == 1}:
-            run.timings = [t._replace(ran=t.ran or sure.get(t.size_bytes)) for t in run.timings]
-
-
-def _pair(algorithm: str, protocol: str) -> Action | None:
-    """None for RCCL's own algorithms. NCCL printed numbers before 2.24."""
-    with suppress(ValueError, IndexError):
-        if algorithm.isdigit():
-            algorithm, protocol = _BY_NUMBER[0][int(algorithm)], _BY_NUMBER[1][int(protocol)]
-        return Action(f"{algorithm}/{protocol}")
-    return None
-
-
-def read_runs(lines: Iterable[str]) -> Iterator[Run]:
-    draft, timings = Draft(), 0
+def read_runs(lines: Iterable[str]) -> Iterator[PerfRun]:
+    draft = _RunDraft()
+    room = MAX_TIMINGS
     for number, text in enumerate(lines, 1):
         if "\x1b" in text:
             text = _COLOUR.sub("", text)
-        before, marker, message = text.partition("NCCL ")
-        if marker and message.startswith(("INFO", "WARN", "TRACE")) and not (text := draft.read_debug(before, message)):
-            continue
+        before, marker, message = text.partition(MARKER)
+        if marker and message.startswith(LEVELS):
+            text = draft.debug.read(before, message)
+            if not text:
+                continue
+
         try:
-            if draft.layout and draft.read_row(draft.layout, number, text):
-                if timings + len(draft.run.timings) > MAX_TIMINGS:
+            if draft.rows and draft.rows.read(number, text):
+                if len(draft.run.timings) > room:
                     raise InvalidInputError(f"over the limit of {MAX_TIMINGS:,} measurements")
                 continue
-            fact, header, rank = _FACT.search(text), _HEADER.search(text), _RANK.search(text)
-            opens = fact and (fact["program"] or fact["banner"])
-            if (draft.layout and (opens or header or rank)) or (draft.bannered and opens):
-                timings += len(draft.run.timings)
+
+            line = _OtherLine(text, HEADER.search(text), _RANK.search(text), _FACT.search(text))
+            if draft.is_cut_off_by(line):
+                room -= len(draft.run.timings)
                 yield draft.finish()
-                draft = Draft()
-            _note(draft, text, fact, header, rank)
-            if draft.run.average is not None:
-                timings += len(draft.run.timings)
+                draft = _RunDraft()
+            draft.read(line)
+            if draft.run.average_busbw is not None:
+                room -= len(draft.run.timings)
                 yield draft.finish()
-                draft = Draft()
+                draft = _RunDraft()
         except InvalidInputError as error:
             raise InvalidInputError(f"line {number}: {error}") from None
-    if draft.layout or draft.bannered:
+
+    if draft.rows or draft.has_banner:
         yield draft.finish()
 
 
-def _note(
-    draft: Draft, text: str, fact: re.Match[str] | None, header: re.Match[str] | None, rank: re.Match[str] | None
-) -> None:
-    run = draft.run
-    if header:
-        draft.layout = Layout(header[0])
-    elif rank:
-        draft.members[int(rank[1])] = rank[2], rank[3]
-        draft.hosts.add(rank[3].partition(".")[0])
-    elif fact:
-        run.program = fact["program"] or run.program
-        run.failed |= bool((fact["errors"] or "").strip("0"))
-        run.average = float(fact["average"]) if fact["average"] else None
-        draft.bannered |= bool(fact["banner"])
-        if int(fact["grouped"] or 1) > 1:
-            run.unusable = "its calls were grouped (-m), and NCCL chooses for a group by its total size"
-    elif _ANY_ROW.search(text):
-        raise InvalidInputError("this row does not fit the header" if draft.layout else "a row with no header above it")
-    elif "_perf" in text and "concluded" not in text and not draft.layout and len(draft.mentions) < 2:
-        draft.mentions.update(re.findall(r"\b[a-z_]{1,30}_perf", text))
+class _OtherLine(NamedTuple):
+    """A line that is neither a row nor a debug message, with what was found in it."""
+
+    text: str
+    header: re.Match[str] | None
+    rank: re.Match[str] | None
+    fact: re.Match[str] | None
+
+
+class _ListedRank(NamedTuple):
+    group: str | None
+    host: str
+
+
+class _RunDraft:
+    """A run, as far as it has been read."""
+
+    def __init__(self) -> None:
+        self.run = PerfRun()
+        self.debug = DebugReader(self.run)
+        self.rows: RowReader | None = None
+        self.has_banner = False
+        self._listed_ranks: dict[int, _ListedRank] = {}
+        self._mentioned_programs: set[str] = set()
+
+    def is_cut_off_by(self, line: _OtherLine) -> bool:
+        """Whether the line is of a part that this run is past, and so belongs to the next."""
+        if line.fact and (line.fact["program"] or line.fact["banner"]):
+            return self.has_banner or self.rows is not None
+        return self.rows is not None and bool(line.header or line.rank)
+
+    def read(self, line: _OtherLine) -> None:
+        if line.header:
+            self.rows = RowReader(layout_under(line.header.group()), self.run)
+        elif line.rank:
+            self._listed_ranks[int(line.rank["rank"])] = _ListedRank(line.rank["group"], line.rank["host"])
+            self.debug.add_host(line.rank["host"])
+        elif line.fact:
+            self._read_fact(line.fact)
+        elif ANY_ROW.search(line.text):
+            fault = "this row does not fit the header" if self.rows else "a row with no header above it"
+            raise InvalidInputError(fault)
+        elif "_perf" in line.text and not self.rows:
+            self._read_mentions(line.text)
+
+    def finish(self) -> PerfRun:
+        run = self.run
+        if run.average_busbw is None:
+            where = f" in {self.rows.open_row}" if self.rows and self.rows.open_row else ""
+            run.cut_short = f"stops{where}, with no Avg bus bandwidth to check it by"
+        elif self.rows:
+            self.rows.refuse_open_row()
+        if self.rows and self.rows.layout.cpu_times:
+            run.unusable = CPU_TIMES
+        if not run.ranks:
+            self._count_listed_ranks()
+        self.debug.name_what_ran()
+        if not run.program and len(self._mentioned_programs) == 1:
+            run.program = self._mentioned_programs.pop()
+        return run
+
+    def _read_fact(self, fact: re.Match[str]) -> None:
+        if fact["program"]:
+            self.run.program = fact["program"]
+        elif fact["banner"]:
+            self.has_banner = True
+            if fact["grouped"] and int(fact["grouped"]) > 1:
+                self.run.unusable = GROUPED_CALLS
+        elif fact["average"]:
+            self.run.average_busbw = float(fact["average"])
+        elif fact["errors"].strip("0"):
+            self.run.failed = True
+
+    def _read_mentions(self, text: str) -> None:
+        """Old versions do not name their program, but a command above the run may. Two names tell nothing."""
+        is_of_last_run = "concluded" in text
+        if not is_of_last_run and len(self._mentioned_programs) < 2:
+            self._mentioned_programs.update(_PROGRAM.findall(text))
+
+    def _count_listed_ranks(self) -> None:
+        """The list gives the shape if it has no gaps, and its groups are all alike."""
+        if self._listed_ranks.keys() != set(range(len(self._listed_ranks))):
+            return
+        hosts_by_group = defaultdict(list)
+        for rank in self._listed_ranks.values():
+            hosts_by_group[rank.group].append(rank.host)
+        nodes_and_ranks = {(len(set(hosts)), len(hosts)) for hosts in hosts_by_group.values()}
+        if len(nodes_and_ranks) == 1:
+            self.run.nodes, self.run.ranks = nodes_and_ranks.pop()

@@ -1,152 +1,184 @@
 """Tables as people save them: our own, the input of NVIDIA's `optimize_config.py`, and rccl-tests' CSV."""
 
 import csv
-import math
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.vocabulary import MAX_RANKS, MAX_SIZE_BYTES, Collective
-from nccl_tuner_offline.formats.perf_json import from_records
-from nccl_tuner_offline.formats.runs import Given, Reading, collect
-from nccl_tuner_offline.measurements import Measurement, Shape, label
+from nccl_tuner_offline.formats import rccl_records
+from nccl_tuner_offline.formats.extraction import extract
+from nccl_tuner_offline.formats.numerals import decimal_number, has_decimal_commas, whole_number
+from nccl_tuner_offline.formats.runs import Given, PerfRun, Reading
+from nccl_tuner_offline.measurements import SHORTEST_TIME_US, Measurement, Shape, label
 
-_OURS = ("size_bytes", "time_us")
-_RCCL = ("collective", "size", "inplace", "time", "algbw", "busbw")
-_KNOWN = {*_OURS, *_RCCL, "nodes", "ranks", "algorithm", "protocol"}
-_NVIDIAS = {"latency_us": "time_us"}
+_OUR_COLUMNS = ("size_bytes", "time_us")
+_RCCL_DECIMAL_COLUMNS = ("time", "algbw", "busbw")
+_RCCL_COLUMNS = ("collective", "size", "inplace", *_RCCL_DECIMAL_COLUMNS)
+_FLAGS_BY_COLUMN = {
+    "collective": "--collective",
+    "nodes": "--nodes",
+    "ranks": "--ranks",
+    "algorithm": "--action",
+    "protocol": "--action",
+}
+_KNOWN_COLUMNS = {*_OUR_COLUMNS, *_RCCL_COLUMNS, *_FLAGS_BY_COLUMN}
+_OURS_FOR_NVIDIAS = {"latency_us": "time_us"}
+
+_DELIMITERS = ",;\t|"
+_LAST_HEADER_LINE = 50
+_LONGEST_HEADER_CHARS = 4096
+_WORD_BREAK = re.compile(r"[\s-]+")
+
+_CHANNELS_LEFT_TO_NCCL = ("", "0", "-1", "default", "0.0", "-1.0")
+_MOST_CHANNELS = 1024
 
 
-class Header(NamedTuple):
-    line: int
+class SheetHeader(NamedTuple):
+    line_number: int
     delimiter: str
     names: list[str]
 
+    def known_count(self) -> int:
+        return len(_KNOWN_COLUMNS.intersection(self.names))
 
-def find_header(lines: Sequence[str]) -> Header | None:
-    """Titles may stand above it."""
-    candidates = (
-        Header(number, delimiter, [_name(cell) for cell in line[:4096].split(delimiter)])
-        for number, line in enumerate(islice(lines, 50), 1)
-        for delimiter in ",;\t|"
-    )
-    best = max(candidates, key=lambda header: len(_KNOWN.intersection(header.names)), default=None)
-    # In nccl-tests' text, no delimiter parts the names.
-    return best if best and len(_KNOWN.intersection(best.names)) >= 2 and best.names.count("busbw") < 2 else None
+    def is_repeated_in(self, cells: Sequence[str]) -> bool:
+        """As it is where tables were joined. The first cell alone settles it for nearly every row."""
+        return _column_name(cells[0]) == self.names[0] and list(map(_column_name, cells)) == self.names
 
 
-def read(dataset: str, lines: Sequence[str], header: Header, given: Given) -> Reading:
-    rccl = "inplace" in header.names
-    names = header.names if "time_us" in header.names else [_NVIDIAS.get(name, name) for name in header.names]
-    if missing := [name for name in (_RCCL if rccl else _OURS) if name not in names]:
-        raise InvalidInputError(f"line {header.line}: the header lacks the columns {', '.join(missing)}")
-    if repeated := [name for name in _KNOWN if names.count(name) > 1]:
-        raise InvalidInputError(f"line {header.line}: the column {repeated[0]} appears twice")
-    rows = list(_rows(lines, header, names))
+class _SheetRow(NamedTuple):
+    line_number: int
+    cells: dict[str, str]
+    """By column."""
+
+
+def find_header(lines: Sequence[str]) -> SheetHeader | None:
+    """The line and the delimiter that give the most known columns. Titles may stand above it."""
+    candidates = []
+    for number, line in enumerate(lines[:_LAST_HEADER_LINE], 1):
+        for delimiter in _DELIMITERS:
+            cells = line[:_LONGEST_HEADER_CHARS].split(delimiter)
+            candidates.append(SheetHeader(number, delimiter, list(map(_column_name, cells))))
+    best = max(candidates, key=SheetHeader.known_count, default=None)
+    if best is None or best.known_count() < 2:
+        return None
+    is_nccl_tests_text = best.names.count("busbw") > 1  # It has one for each placement.
+    return None if is_nccl_tests_text else best
+
+
+def read(dataset: str, lines: Sequence[str], header: SheetHeader, given: Given) -> Reading:
+    is_rccl = "inplace" in header.names
+    columns = _columns(header, required=_RCCL_COLUMNS if is_rccl else _OUR_COLUMNS)
+    rows = list(_rows(lines, header, columns))
     if not rows:
         raise InvalidInputError("there are no rows under the header")
-    decimals = ("time", "algbw", "busbw") if rccl else ("time_us",)
-    comma = _has_decimal_commas([cells[name] for _, cells in rows for name in decimals])
-
-    supplied = {} if rccl else _supplied(names, given)
-    measurements, records = [], []
-    for line, cells in rows:
-        try:
-            if rccl:
-                numbers = {name: _number(cells, name, comma, 0) for name in decimals}
-                records.append((f"line {line}", cells | numbers | {"size": _whole(cells, "size", 0, MAX_SIZE_BYTES)}))
-            else:
-                measurements.append(_measurement(dataset, supplied | cells, comma))
-        except InvalidInputError as error:
-            raise InvalidInputError(f"line {line}: {error}") from None
-    return collect(dataset, from_records(records), given) if rccl else Reading(measurements, [])
+    if is_rccl:
+        return extract(dataset, _rccl_runs(rows), given)
+    return Reading(_measurements(dataset, rows, columns, given), notes=[])
 
 
-def _name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip(' \t\n"#').lower())
+def _column_name(cell: str) -> str:
+    return _WORD_BREAK.sub("_", cell.strip(' \t\n"#').lower())
 
 
-def _rows(lines: Sequence[str], header: Header, names: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    reader = csv.reader(lines[header.line :], delimiter=header.delimiter, skipinitialspace=True)
-    needed = max(i for i, name in enumerate(names) if name in _KNOWN) + 1
+def _columns(header: SheetHeader, required: Sequence[str]) -> list[str]:
+    """The header's names, in our terms."""
+    columns = header.names
+    if "time_us" not in columns:
+        columns = [_OURS_FOR_NVIDIAS.get(name, name) for name in columns]
+    missing = [name for name in required if name not in columns]
+    if missing:
+        raise InvalidInputError(f"line {header.line_number}: the header lacks the columns {', '.join(missing)}")
+    for name in columns:
+        if name in _KNOWN_COLUMNS and columns.count(name) > 1:
+            raise InvalidInputError(f"line {header.line_number}: the column {name} appears twice")
+    return columns
+
+
+def _rows(lines: Sequence[str], header: SheetHeader, columns: list[str]) -> Iterator[_SheetRow]:
+    """Those under the header, without blank rows, comments and copies of the header."""
+    reader = csv.reader(lines[header.line_number :], delimiter=header.delimiter, skipinitialspace=True)
+    fewest_cells = max(count for count, name in enumerate(columns, 1) if name in _KNOWN_COLUMNS)
+    # Some rccl-tests write the nodes before the ranks, and leave that column out of the header.
+    may_hide_nodes = "rankspernode" in columns and "nodes" not in columns
     for record in reader:
-        line, cells = header.line + reader.line_num, [cell.strip() for cell in record]
-        if not any(cells) or (_name(cells[0]) == header.names[0] and list(map(_name, cells)) == header.names):
+        line_number = header.line_number + reader.line_num
+        cells = [cell.strip() for cell in record]
+        if not any(cells) or header.is_repeated_in(cells):
             continue
-        if cells[0].startswith("#") and len(cells) < needed:
+        if cells[0].startswith("#") and len(cells) < fewest_cells:
             continue
-        if len(cells) == len(names) + 1 and "rankspernode" in names and "nodes" not in names:
-            del cells[names.index("ranks")]  # Some rccl-tests write the nodes there, and leave it out of the header.
-        if any(cells[len(names) :]) or len(cells) < needed:
-            raise InvalidInputError(f"line {line}: {len(cells)} fields under a header of {len(names)}")
+        if may_hide_nodes and len(cells) == len(columns) + 1:
+            del cells[columns.index("ranks")]
+        if len(cells) < fewest_cells or any(cells[len(columns) :]):
+            raise InvalidInputError(f"line {line_number}: {len(cells)} fields under a header of {len(columns)}")
         if not cells[0].startswith("#"):
-            yield line, dict(zip(names, cells, strict=False))
+            yield _SheetRow(line_number, dict(zip(columns, cells, strict=False)))
 
 
-def _supplied(names: Sequence[str], given: Given) -> dict[str, str]:
+def _rccl_runs(rows: Sequence[_SheetRow]) -> list[PerfRun]:
+    decimal_comma = has_decimal_commas([row.cells[column] for row in rows for column in _RCCL_DECIMAL_COLUMNS])
+    records = []
+    for row in rows:
+        where = f"line {row.line_number}"
+        record: dict[str, object] = dict(row.cells)
+        try:
+            for column in _RCCL_DECIMAL_COLUMNS:
+                record[column] = decimal_number(row.cells, column, 0, decimal_comma)
+            record["size"] = whole_number(row.cells, "size", 0, MAX_SIZE_BYTES)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{where}: {error}") from None
+        records.append((where, record))
+    return rccl_records.read_runs(records)
+
+
+def _measurements(dataset: str, rows: Sequence[_SheetRow], columns: Sequence[str], given: Given) -> list[Measurement]:
+    decimal_comma = has_decimal_commas([row.cells["time_us"] for row in rows])
+    from_flags = _cells_from_flags(columns, given)
+    measurements = []
+    for row in rows:
+        try:
+            measurements.append(_measurement(dataset, from_flags | row.cells, decimal_comma))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"line {row.line_number}: {error}") from None
+    return measurements
+
+
+def _cells_from_flags(columns: Sequence[str], given: Given) -> dict[str, str]:
     """The flags' values for the columns that the table lacks."""
-    algorithm, protocol = (
-        (None, None) if given.label is None or {"algorithm", "protocol"} & {*names} else given.label.columns
-    )
-    flags = {"collective": given.collective, "nodes": given.nodes, "ranks": given.ranks}
-    absent = {
-        name: value
-        for name, value in (flags | {"algorithm": algorithm, "protocol": protocol}).items()
-        if name not in names
-    }
-    if missing := [name for name, value in absent.items() if value is None]:
-        wanted = dict.fromkeys(f"--{name}" if name in flags else "--action" for name in missing)
+    values: dict[str, object] = {"collective": given.collective, "nodes": given.nodes, "ranks": given.ranks}
+    # --action stands in for both of its columns, or for neither.
+    if given.label is not None and "algorithm" not in columns and "protocol" not in columns:
+        values["algorithm"], values["protocol"] = given.label.columns
+
+    absent = [column for column in _FLAGS_BY_COLUMN if column not in columns]
+    missing = [column for column in absent if values.get(column) is None]
+    if missing:
+        flags = dict.fromkeys(_FLAGS_BY_COLUMN[column] for column in missing)
         raise InvalidInputError(
-            f"the header lacks the columns {', '.join(missing)}: add them, or give {', '.join(wanted)}"
+            f"the header lacks the columns {', '.join(missing)}: add them, or give {', '.join(flags)}"
         )
-    return {name: str(value) for name, value in absent.items()}
+    return {column: str(values[column]) for column in absent}
 
 
 def _measurement(dataset: str, cells: dict[str, str], decimal_comma: bool) -> Measurement:
-    nodes, ranks = _whole(cells, "nodes", 1, MAX_RANKS), _whole(cells, "ranks", 1, MAX_RANKS)
+    nodes = whole_number(cells, "nodes", 1, MAX_RANKS)
+    ranks = whole_number(cells, "ranks", 1, MAX_RANKS)
     if ranks < nodes:
         raise InvalidInputError(f"ranks ({ranks}) must be at least nodes ({nodes})")
-    own_channels = cells.get("channels", "").lower() in ("", "0", "-1", "default", "0.0", "-1.0")
     return Measurement(
-        cells.get("dataset") or dataset,
-        Shape(Collective(cells["collective"]), nodes, ranks),
-        _whole(cells, "size_bytes", 0, MAX_SIZE_BYTES),
-        label(cells["algorithm"], cells["protocol"], None if own_channels else _whole(cells, "channels", 1, 1024)),
-        cells.get("run", ""),
-        _number(cells, "time_us", decimal_comma, 1e-6),
+        dataset=cells.get("dataset") or dataset,
+        shape=Shape(Collective(cells["collective"]), nodes, ranks),
+        size_bytes=whole_number(cells, "size_bytes", 0, MAX_SIZE_BYTES),
+        label=label(cells["algorithm"], cells["protocol"], _forced_channels(cells)),
+        run=cells.get("run", ""),
+        time_us=decimal_number(cells, "time_us", SHORTEST_TIME_US, decimal_comma),
     )
 
 
-def _has_decimal_commas(times: list[str]) -> bool:
-    """Whether a comma in a time is a decimal mark. `1,234` alone cannot tell, but its neighbours can."""
-    commas = [time for time in times if "," in time]
-    if any(not re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", time) for time in commas):
-        return True
-    if commas and not any("." in time for time in times):
-        raise InvalidInputError(
-            f"the time {commas[0]!r} may hold a decimal comma or thousands: write it without commas"
-        )
-    return False
-
-
-def _whole(cells: dict[str, str], name: str, least: int, most: int) -> int:
-    """Takes `1048576`, `1,048,576` and `1048576.0`. A spreadsheet's `1.05E+06` has lost digits, and is refused."""
-    match = re.fullmatch(r"([0-9]{1,20}|[1-9][0-9]{0,2}(?:[,.\s'][0-9]{3}){1,5})(?:[.,]00?)?", cells[name])
-    if not match or not least <= (value := int(re.sub(r"\D", "", match[1]))) <= most:
-        raise InvalidInputError(f"{name} must be a whole number from {least} to {most}, not {cells[name][:40]!r}")
-    return value
-
-
-def _number(cells: dict[str, str], name: str, decimal_comma: bool, least: float) -> float:
-    thousands, point = (".", ",") if decimal_comma else (",", ".")
-    plain = re.sub(rf"(?<=\d)[{thousands}\s'](?=\d{{3}}(?!\d))", "", cells[name])
-    try:
-        value = math.nan if thousands in plain else float(plain.replace(point, "."))
-    except ValueError:
-        value = math.nan
-    if not least <= value <= 1e12:
-        mark = ", with a decimal comma like the other rows" if decimal_comma else ""
-        raise InvalidInputError(f"{name} must be a number from {least:g} to 1e12{mark}, not {cells[name][:40]!r}")
-    return value
+def _forced_channels(cells: dict[str, str]) -> int | None:
+    if cells.get("channels", "").lower() in _CHANNELS_LEFT_TO_NCCL:
+        return None
+    return whole_number(cells, "channels", 1, _MOST_CHANNELS)

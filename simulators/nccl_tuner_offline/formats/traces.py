@@ -14,13 +14,27 @@ from nccl_tuner.vocabulary import MAX_SIZE_BYTES, Collective
 from nccl_tuner_offline.formats.decision_log import entries
 from nccl_tuner_offline.formats.files import first_lines, json_lines, lines, opened
 from nccl_tuner_offline.logged import Logged
+from nccl_tuner_offline.pairs import SHARDED
 from nccl_tuner_offline.trace import Call, Trace
 
-# By NCCL's number for the datatype.
-_WIDTHS = (1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)
-_SOURCE = re.compile(r":(\d+):\d+ \[(\d+)\] NCCL INFO (\w+): opCount")
-_CALL = re.compile(r" count (\d{1,15}) datatype (\d{1,2}) op \d+ root -?\d+ comm (\S+) \[nranks=(\d{1,8})\]")
-_COMMUNICATOR = re.compile(r":(\d+):\d+ \[\d+\] NCCL INFO comm (\S+) rank \d+ nRanks \d+ nNodes (\d{1,8})")
+CallOrReason = Call | str
+"""A call to replay, or why it is left out."""
+
+_DAMAGED = "on a damaged line"
+_OF_OTHER_RANKS = "of other ranks"
+
+_ELEMENT_BYTES = (1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)
+"""By NCCL's number for the datatype."""
+
+_JSON_START = re.compile(r'\s*\{\s*"')
+_CALLER = re.compile(r":(?P<pid>\d+):\d+ \[(?P<device>\d+)\] NCCL INFO (?P<name>\w+): opCount")
+_ARGUMENTS = re.compile(
+    r" count (?P<count>\d{1,15}) datatype (?P<datatype>\d{1,2}) op \d+ root -?\d+"
+    r" comm (?P<address>\S+) \[nranks=(?P<ranks>\d{1,8})\]"
+)
+_COMMUNICATOR = re.compile(
+    r":(?P<pid>\d+):\d+ \[\d+\] NCCL INFO comm (?P<address>\S+) rank \d+ nRanks \d+ nNodes (?P<nodes>\d{1,8})"
+)
 
 
 def read_trace(path: Path) -> tuple[Trace, Counter[str]]:
@@ -28,14 +42,8 @@ def read_trace(path: Path) -> tuple[Trace, Counter[str]]:
     left_out = Counter[str]()
     with opened(path) as file:
         start = first_lines(file)
-        text = chain(io.StringIO(start), lines(file))
-        if not re.match(r'\s*\{\s*"', start):
-            calls = _from_debug_log(text, left_out)
-        elif '"header"' in start.lstrip().partition("\n")[0]:
-            calls = _from_inspector(json_lines(text), left_out)
-        else:
-            calls = from_decisions(entries(json_lines(text)))
-        trace = Trace.of(calls)
+        found = _from_any_log(start, chain(io.StringIO(start), lines(file)))
+        trace = Trace.of(_calls_among(found, left_out))
         if not trace.kinds:
             raise InvalidInputError(
                 "found no collective that NCCL tunes: expected a log made with NCCL_DEBUG=INFO "
@@ -45,62 +53,95 @@ def read_trace(path: Path) -> tuple[Trace, Counter[str]]:
 
 
 def from_decisions(log: Iterable[Logged]) -> Iterator[Call]:
-    return (Call(entry.shape.collective, entry.choice.context.size_bytes, *entry.shape[1:]) for entry in log)
+    for entry in log:
+        shape = entry.shape
+        yield Call(shape.collective, entry.choice.context.size_bytes, shape.nodes, shape.ranks)
+
+
+def _from_any_log(start: str, text: Iterable[str]) -> Iterator[CallOrReason]:
+    if not _JSON_START.match(start):
+        return _from_debug_log(text)
+    first_line, _, _ = start.lstrip().partition("\n")
+    if '"header"' in first_line:
+        return _from_inspector(json_lines(text))
+    return from_decisions(entries(json_lines(text)))
+
+
+def _calls_among(found: Iterable[CallOrReason], left_out: Counter[str]) -> Iterator[Call]:
+    """Counts the reasons in `left_out` as it goes."""
+    for item in found:
+        if isinstance(item, Call):
+            yield item
+        else:
+            left_out[item] += 1
+
+
+def _from_debug_log(text: Iterable[str]) -> Iterator[CallOrReason]:
+    first_rank = None
+    nodes_by_communicator: dict[tuple[str, str], int] = {}
+    for number, line in enumerate(text, 1):
+        if ": opCount" not in line:
+            created = _COMMUNICATOR.search(line) if " nNodes " in line else None
+            if created:
+                nodes_by_communicator[created["pid"], created["address"]] = int(created["nodes"])
+            continue
+
+        caller = _CALLER.search(line)
+        arguments = _ARGUMENTS.search(line)
+        if not caller or not arguments:
+            yield _DAMAGED
+            continue
+        pid, device, name = caller.groups()
+        count, datatype, address, ranks = arguments.groups()
+        try:
+            bytes_per_rank = int(count) * _ELEMENT_BYTES[int(datatype)]
+        except IndexError:
+            yield _DAMAGED
+            continue
+
+        _, _, host = line[: caller.start()].rpartition(" ")
+        rank = (host, pid, device)
+        first_rank = first_rank or rank
+        if rank != first_rank:
+            yield _OF_OTHER_RANKS
+            continue
+
+        try:
+            yield _call(name, bytes_per_rank, nodes_by_communicator.get((pid, address)), int(ranks))
+        except InvalidInputError as error:
+            raise InvalidInputError(f"line {number}: {error}") from None
+
+
+def _from_inspector(records: Iterable[tuple[int, Any]]) -> Iterator[CallOrReason]:
+    first_process = None
+    for number, record in records:
+        try:
+            header = record["header"]
+            metadata = record["metadata"]
+            process = (metadata["hostname"], metadata["pid"])
+            first_process = first_process or process
+            perf = record.get("coll_perf")
+            if process != first_process:
+                yield _OF_OTHER_RANKS
+            elif not perf:
+                yield "not a collective"
+            else:
+                name = str(perf["coll"])
+                bytes_per_rank = int(perf["coll_msg_size_bytes"])
+                yield _call(name, bytes_per_rank, int(header["nnodes"]), int(header["n_ranks"]))
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            raise InvalidInputError(f"line {number}: not a record of NCCL Inspector: {error!r:.100}") from None
 
 
 @lru_cache(maxsize=4096)
-def _call(name: str, bytes_per_rank: int, nodes: int | None, ranks: int) -> Call | str:
-    """Or why it is left out."""
+def _call(name: str, bytes_per_rank: int, nodes: int | None, ranks: int) -> CallOrReason:
     if name.lower() not in set(Collective):
         return f"{name[:40]} has no choice of algorithm"
     collective = Collective(name)
-    size_bytes = bytes_per_rank * (ranks if collective in (Collective.ALLGATHER, Collective.REDUCESCATTER) else 1)
-    if not 0 <= size_bytes <= MAX_SIZE_BYTES or not 1 <= (1 if nodes is None else nodes) <= ranks:
+    size_bytes = bytes_per_rank * ranks if collective in SHARDED else bytes_per_rank
+    fewest_nodes = 1 if nodes is None else nodes
+    if not (0 <= size_bytes <= MAX_SIZE_BYTES and 1 <= fewest_nodes <= ranks):
         raise InvalidInputError(f"{size_bytes} bytes on {ranks} ranks and {nodes or 'some'} nodes is out of range")
-    return Call(collective, size_bytes, nodes, ranks) if size_bytes and ranks > 1 else "with one rank or no bytes"
-
-
-def _from_debug_log(text: Iterable[str], left_out: Counter[str]) -> Iterator[Call]:
-    first, nodes = None, dict[tuple[str, str], int]()
-    for number, line in enumerate(text, 1):
-        if ": opCount" not in line:
-            if " nNodes " in line and (communicator := _COMMUNICATOR.search(line)):
-                nodes[communicator[1], communicator[2]] = int(communicator[3])
-            continue
-        source, fields = _SOURCE.search(line), _CALL.search(line)
-        if not source or not fields or int(fields[2]) >= len(_WIDTHS):
-            left_out["on a damaged line"] += 1
-            continue
-        rank = line[line.rfind(" ", 0, source.start()) + 1 : source.start()], source[1], source[2]
-        if rank != (first := first or rank):
-            left_out["of other ranks"] += 1
-            continue
-        count, datatype, pointer, ranks = fields.groups()
-        try:
-            call = _call(source[3], int(count) * _WIDTHS[int(datatype)], nodes.get((source[1], pointer)), int(ranks))
-        except InvalidInputError as error:
-            raise InvalidInputError(f"line {number}: {error}") from None
-        if isinstance(call, str):
-            left_out[call] += 1
-        else:
-            yield call
-
-
-def _from_inspector(records: Iterable[tuple[int, Any]], left_out: Counter[str]) -> Iterator[Call]:
-    first = None
-    for number, record in records:
-        call: Call | str = "not a collective"
-        try:
-            header, process = record["header"], (record["metadata"]["hostname"], record["metadata"]["pid"])
-            if process != (first := first or process):
-                call = "of other ranks"
-            elif perf := record.get("coll_perf"):
-                call = _call(
-                    str(perf["coll"]), int(perf["coll_msg_size_bytes"]), int(header["nnodes"]), int(header["n_ranks"])
-                )
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
-            raise InvalidInputError(f"line {number}: not a record of NCCL Inspector: {error!r:.100}") from None
-        if isinstance(call, str):
-            left_out[call] += 1
-        else:
-            yield call
+    if size_bytes == 0 or ranks == 1:
+        return "with one rank or no bytes"
+    return Call(collective, size_bytes, nodes, ranks)

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from nccl_tuner_offline.units import size as size
-
 
 class Heading(NamedTuple):
     text: str
@@ -29,7 +27,9 @@ class Chart(NamedTuple):
     """The axis's label. `size` makes it a log scale of bytes."""
     y: str
     lines: Mapping[str, Mapping[int, float] | Mapping[float, float]]
+    """By name, and then by x."""
     bold: str = "default"
+    """The name of the line that stands out."""
 
 
 Block = str | Heading | Link | Table | Chart
@@ -40,4 +40,8 @@ def percent(share: float, signed: bool = False) -> str:
 
 
 def interval(gain: Mapping[str, float]) -> str:
-    return "{} ({} to {})".format(*(percent(gain[name], signed=True) for name in ("estimate", "low", "high")))
+    """Such as `+4.0% (+3.1% to +4.9%)`."""
+    estimate = percent(gain["estimate"], signed=True)
+    low = percent(gain["low"], signed=True)
+    high = percent(gain["high"], signed=True)
+    return f"{estimate} ({low} to {high})"
