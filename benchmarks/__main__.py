@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-NAMES = ("throughput", "scale", "commands", "policy_cost", "overhead", "offline", "regret", "warm_start", "soak")
+NAMES = (
+    "throughput",
+    "shortcut",
+    "scale",
+    "commands",
+    "policy_cost",
+    "overhead",
+    "offline",
+    "regret",
+    "warm_start",
+    "soak",
+)
 
 for name in sys.argv[1:] or NAMES:
     print(f"\n## {name}\n", flush=True)
