@@ -30,7 +30,8 @@ def train(client, workload, key):
 
 
 def everything(db):
-    with Server(db).in_background() as url, Client(url) as client:
+    """With no pruning, so that the saved database reads the same however old it grows."""
+    with Server(db, keep_days=10_000).in_background() as url, Client(url) as client:
         found = [(client.inspect(w["id"]), list(client.history(w["id"]))) for w in client.workloads()]
         return found, client.fleet(), client.events()
 
