@@ -30,22 +30,29 @@ def post(path, body):
         return json.load(reply)
 
 
-workload = {"name": options.name, "nodes": options.nodes, "ranks": options.ranks}
-for _ in range(options.rounds):
-    # Without `allowed`, the service keeps to the actions that are safe everywhere.
-    requests = [{"collective": "allreduce", "size_bytes": options.size_bytes}]
-    [decision] = post("/v1/decisions", {"workload": workload, "requests": requests})["decisions"]
-
+def launch(action):
     env = dict(os.environ)
-    if decision["action"] != "default":
-        env["NCCL_ALGO"], env["NCCL_PROTO"] = decision["action"].split("/")
-    done = subprocess.run(options.command, env=env, stdout=subprocess.PIPE, text=True)
+    if action != "default":
+        algorithm, protocol = action.split("/")
+        env.update(NCCL_ALGO=algorithm, NCCL_PROTO=protocol)
+    return subprocess.run(options.command, env=env, stdout=subprocess.PIPE, text=True)
 
-    if re.search(r"Out of bounds values *: *[1-9]", done.stdout):
-        reward = {"outcome": "failed"}
-    elif not done.returncode and (busbw := re.search(r"Avg bus bandwidth *: *(\S+)", done.stdout)):
-        reward = {"busbw": float(busbw[1])}
-    else:
-        reward = {"outcome": "not_applied"}
+
+def reward_for(run):
+    gave_wrong_data = re.search(r"Out of bounds values *: *[1-9]", run.stdout)
+    if gave_wrong_data:
+        return {"outcome": "failed"}
+    summary = re.search(r"Avg bus bandwidth *: *(?P<busbw>\S+)", run.stdout)
+    if run.returncode != 0 or not summary:
+        return {"outcome": "not_applied"}
+    return {"busbw": float(summary["busbw"])}
+
+
+workload = {"name": options.name, "nodes": options.nodes, "ranks": options.ranks}
+# Without `allowed`, the service keeps to the actions that are safe everywhere.
+requests = [{"collective": "allreduce", "size_bytes": options.size_bytes}]
+for _ in range(options.rounds):
+    [decision] = post("/v1/decisions", {"workload": workload, "requests": requests})["decisions"]
+    reward = reward_for(launch(decision["action"]))
     post("/v1/rewards", {"rewards": [{"id": decision["id"], **reward}]})
     print(decision["action"], reward)
