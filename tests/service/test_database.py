@@ -32,7 +32,8 @@ def from_the_future(path):
     ],
 )
 def test_a_file_that_cannot_be_understood_is_refused_untouched(tmp_path, make, cause):
-    make(path := tmp_path / "tuner.db")
+    path = tmp_path / "tuner.db"
+    make(path)
     before = path.read_bytes()
     with pytest.raises(TunerError, match=cause):
         Database(str(path))
@@ -40,7 +41,8 @@ def test_a_file_that_cannot_be_understood_is_refused_untouched(tmp_path, make, c
 
 
 def test_a_path_is_taken_literally(tmp_path):
-    Database(str(path := tmp_path / "50% done? #2.db")).close()
+    path = tmp_path / "50% done? #2.db"
+    Database(str(path)).close()
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -35,8 +35,11 @@ def load_until_killed(url, workload, prefix, decided, rewarded, progress):
 
 
 def test_twenty_kills_under_load_lose_nothing_that_was_acknowledged(tmp_path):
-    db, rng = tmp_path / "tuner.db", random.Random(0)
-    workloads, decided, rewarded = [Workload(f"w{i}", 1, 8) for i in range(3)], {}, []
+    db = tmp_path / "tuner.db"
+    rng = random.Random(0)
+    workloads = [Workload(f"w{i}", 1, 8) for i in range(3)]
+    decided = {}
+    rewarded = []
     for life in range(20):
         progress = threading.Semaphore(0)
         with ThreadPoolExecutor(6) as pool, serving(db) as (_, url):
@@ -99,7 +102,8 @@ def test_a_failed_commit_is_a_503_and_leaves_no_trace_in_memory(db, client, work
 
 
 def test_one_broken_workload_does_not_fail_the_calls_beside_it(tmp_path, workload):
-    db, broken = tmp_path / "tuner.db", replace(workload, ranks=99)
+    db = tmp_path / "tuner.db"
+    broken = replace(workload, ranks=99)
     with Server(str(db)).in_background() as url, Client(url) as client:
         client.decide(broken, "allreduce", MIB)
     with closing(sqlite3.connect(db, isolation_level=None)) as connection:

@@ -134,7 +134,8 @@ def test_sizes_and_workloads_with_no_measurements_still_have_a_say(client, workl
     elif objection == "ban":
         client.control("ban", workload, action="tree/simple", size_bytes=256 * MIB)
     else:
-        client.decide(twin := replace(workload, fingerprint={"gpu": "other"}), "allreduce", 8)
+        twin = replace(workload, fingerprint={"gpu": "other"})
+        client.decide(twin, "allreduce", 8)
         client.control("pin", twin, action="tree/simple")
         client.reward(client.decide(twin, "allreduce", 8).id, outcome="failed")
         with pytest.raises(InvalidInputError, match=twin.id):

@@ -63,7 +63,8 @@ def test_the_reading_process_is_replaced_if_it_dies_and_ends_with_the_service(tm
             client.inspect("nobody")
         os.kill(reader(), signal.SIGKILL)
         assert client.inspect(workload)["decisions"] == 1
-        assert runs(second := reader())
+        second = reader()
+        assert runs(second)
     assert any(time.sleep(0.05) or not runs(second) for _ in range(1200))
 
 
@@ -99,7 +100,8 @@ def test_a_locked_row_fails_only_its_workload_and_a_stalled_postgres_gives_a_503
             return bool(client.decide(which, "allreduce", MIB))
         return False
 
-    db, other = postgres.new_database(), replace(workload, ranks=99)
+    db = postgres.new_database()
+    other = replace(workload, ranks=99)
     with Server(db).in_background() as url, Client(url, retries=0, timeout=60) as client, psycopg.connect(db) as rival:
         assert all(map(succeeds, (workload, other)))
         rival.execute("SELECT 1 FROM workloads WHERE ranks = 99 FOR UPDATE")
@@ -118,7 +120,8 @@ def test_a_second_service_on_the_file_even_by_another_name(db, client, workload,
 
 
 def test_a_file_that_is_moved_under_the_service(tmp_path, workload):
-    db, away = tmp_path / "db", tmp_path / "away"
+    db = tmp_path / "db"
+    away = tmp_path / "away"
     with serving(db) as (_, url), Client(url, retries=0) as client:
         client.decide(workload, "allreduce", MIB)
         printed("backup", tmp_path / "backup", "--db", db)
@@ -144,7 +147,7 @@ def stopped(tmp_path, workload):
 
 def test_a_read_only_file(stopped, workload):
     stopped.chmod(0o444)
-    unprivileged = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+    unprivileged = ["setpriv", "--bounding-set=-dac_override"] if os.geteuid() == 0 else []
     command = [*unprivileged, COMMAND, "serve", "--db", stopped, "--port", "0"]
     refused(subprocess.run(command, capture_output=True, text=True, timeout=60), "read-only")
     stopped.chmod(0o644)
@@ -171,7 +174,6 @@ def test_a_corrupt_file(stopped, workload, tmp_path):
 def test_a_postgres_that_is_away_is_named_without_its_password():
     port = free_port()
     for db in (f"postgresql://u:hunter2@127.0.0.1:{port}/x", f"postgresql://u@127.0.0.1:{port}/x?password=hunter2"):
-        refused(
-            result := cli("serve", "--db", db, "--port", 0), f"cannot use the database postgresql://127.0.0.1:{port}/x"
-        )
+        result = cli("serve", "--db", db, "--port", 0)
+        refused(result, f"cannot use the database postgresql://127.0.0.1:{port}/x")
         assert "hunter2" not in result.stderr

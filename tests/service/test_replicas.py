@@ -34,8 +34,12 @@ def test_two_replicas_act_as_one(postgres, workload, monkeypatch, cached):
 
 
 def test_replicas_and_the_database_crash_under_load_and_lose_nothing():
-    ports, workloads = [free_port(), free_port()], [Workload(f"w{i}", 1, 8) for i in range(3)]
-    answers, statuses, progress, stop = {}, [], threading.Semaphore(0), threading.Event()
+    ports = [free_port(), free_port()]
+    workloads = [Workload(f"w{i}", 1, 8) for i in range(3)]
+    answers = {}
+    statuses = []
+    progress = threading.Semaphore(0)
+    stop = threading.Event()
 
     def insist(call, rng):
         while True:
@@ -48,7 +52,8 @@ def test_replicas_and_the_database_crash_under_load_and_lose_nothing():
 
     def rank(number):
         """Two ranks ask with each key, and both send its rewards."""
-        rng, workload = random.Random(number), workloads[number // 2]
+        rng = random.Random(number)
+        workload = workloads[number // 2]
         for epoch in itertools.takewhile(lambda _: not stop.is_set(), map(str, itertools.count())):
             decisions = insist(lambda c, key=epoch: c.decide_batch(workload, REQUESTS, key=key), rng)
             assert answers.setdefault((workload, epoch), decisions) == decisions

@@ -81,7 +81,8 @@ def test_the_off_switch_answers_default_everywhere(url, client, restless):
 
 
 def test_no_run_of_controls_leaves_allowed_or_changes_an_answered_key(client, restless):
-    rng, answered = random.Random(0), {}
+    rng = random.Random(0)
+    answered = {}
     for i in range(80):
         control = rng.choice(["freeze", "unfreeze", "pin", "pin", "unpin", "ban", "unban", "clear", "off", "on"])
         action = {"action": rng.choice(["ring/ll", "tree/ll128", "pat/simple"])} if control in ("pin", "ban") else {}
@@ -90,7 +91,8 @@ def test_no_run_of_controls_leaves_allowed_or_changes_an_answered_key(client, re
         # The client raises if an action was not allowed.
         answered[str(i)] = requests, client.decide_batch(restless, requests, key=str(i))
         client.reward(answered[str(i)][1][0].id, **rng.choice([{"time_us": 9.0}] * 9 + [{"outcome": "failed"}]))
-        requests, decisions = answered[key := rng.choice(list(answered))]
+        key = rng.choice(list(answered))
+        requests, decisions = answered[key]
         assert client.decide_batch(restless, requests, key=key) == decisions
 
 

@@ -50,7 +50,9 @@ def test_the_migrations_build_the_schema(db, url):
 
 
 def test_a_backup_under_load_restores_to_one_moment_with_all_that_came_before(new_db, tmp_path, workload):
-    db, restored, stop = new_db(), new_db(), threading.Event()
+    db = new_db()
+    restored = new_db()
+    stop = threading.Event()
     with serving(db) as (_, url), Client(url, timeout=60) as client, ThreadPoolExecutor() as pool:
         client.teach({workload: [Time("allgather", MIB, "ring/ll", 5.0)]})
         client.control("ban", None, action="ring/ll")
@@ -71,7 +73,8 @@ def test_a_backup_under_load_restores_to_one_moment_with_all_that_came_before(ne
 
     assert counts(restored) == counts(str(tmp_path / "backup"))
     with Server(restored).in_background() as url, Client(url) as client:
-        detail, log = client.inspect(workload), list(client.history(workload))
+        detail = client.inspect(workload)
+        log = list(client.history(workload))
         assert (detail["decisions"], detail["rewards"]) == (len(log), sum(bool(entry["time_us"]) for entry in log))
         assert len(log) > len(REQUESTS)
         assert client.decide_batch(workload, REQUESTS, key="before") == before
@@ -79,7 +82,8 @@ def test_a_backup_under_load_restores_to_one_moment_with_all_that_came_before(ne
 
 
 def test_a_database_of_the_first_schema_opens_whole_and_copies_to_either_kind(new_db, tmp_path):
-    old, copy = shutil.copy(FIRST_SCHEMA, tmp_path), new_db()
+    old = shutil.copy(FIRST_SCHEMA, tmp_path)
+    copy = new_db()
     Database(old).close()
     printed("copy", copy, "--db", old)
     found, fleet, events = everything(copy)
