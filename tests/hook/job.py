@@ -22,7 +22,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from nccl_tuner import Hook, training
+from nccl_tuner import Hook
+from nccl_tuner.torch import training
 from nccl_tuner.torch.adviser import Adviser
 from nccl_tuner.vocabulary import Collective
 from nccl_tuner_offline.clusters.builtin import CLUSTERS
