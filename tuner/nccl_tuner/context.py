@@ -14,12 +14,16 @@ class Context(NamedTuple):
     collective: Collective
     size_bytes: int
     mask: Mask
+    calls: int = 1
+    """How many such collectives the job will run before it asks again."""
 
 
 class Choice(NamedTuple):
     context: Context
     action: Action
     probability: float
+    probe: bool = False
+    """Whether it is to be timed on scratch buffers beside `default`, and not run on the job's own data."""
 
 
 @lru_cache(maxsize=4096)

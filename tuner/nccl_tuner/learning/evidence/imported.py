@@ -3,51 +3,73 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 
-from nccl_tuner.context import locate
-from nccl_tuner.learning.evidence.bucket import Cell, slope_from_time
+from nccl_tuner.learning.evidence.cell import Cell, slope_from_time
 from nccl_tuner.learning.evidence.series import HINT_SHIFT, Series
+from nccl_tuner.learning.evidence.site import COMPARISONS_KEPT, Comparison, Site
+from nccl_tuner.learning.observations import Observation
 from nccl_tuner.vocabulary import Action
 
-Sweep = Mapping[tuple[int, Action], Sequence[float]]
-"""Times in µs, by size and action."""
-
-MOST_WEIGHT = 3  # Repeats within a sweep share its conditions, so more of them prove little.
+MOST_WEIGHT = 3  # Repeats within a sweep share its conditions, so more of them say little.
 LEAST_NOISE = 0.02  # For the same reason, their spread can only be a lower bound.
+LEAST_SPREADS = 8
 
 
-def take_in(series: Series, sweep: Sweep) -> None:
-    """`sweep` is all that has been imported, and replaces what was before.
+def take_in(series: Series, observations: Iterable[Observation]) -> None:
+    """`observations` are all that has been imported for their sizes and actions, and replace what was before.
 
-    Once jobs have sent rewards, it cannot outrank them: it becomes a former regime, which only guides exploring.
+    Once jobs have sent rewards, they cannot outrank those: they become a former regime, which only guides exploring.
     """
-    cells: dict[int, dict[Action, Cell]] = defaultdict(dict)
-    spreads = []
-    for (size_bytes, action), times in sorted(sweep.items()):
-        (index, x), logs = locate(size_bytes), [math.log(time_us) for time_us in times]
-        y = statistics.median(logs)
-        if len(logs) > 1:
-            spreads.append(statistics.stdev(logs))
-        if cell := cells[index].get(action):
-            cell.add(x, y, series.now, series.noise)
-        else:
-            cells[index][action] = Cell(x, y, series.now, min(len(logs), MOST_WEIGHT), runs=max(len(logs), 2))
+    repeats: dict[tuple[int, Action], list[float]] = defaultdict(list)
+    for observation in observations:
+        repeats[observation.size_bytes, observation.action].append(math.log(observation.time_us))
 
-    for index, imported in cells.items():
-        fastest = min(imported.values(), key=lambda cell: cell.y)
-        bucket = series.bucket(index, fastest.x)
-        for action, cell in imported.items():
-            bucket.tally(action)
-            cell.hearsay = True
-        if not bucket.cells:
-            bucket.slope = slope_from_time(fastest.y)
-        if series.samples:
-            bucket.former = bucket.former | imported if not series.changes else imported | bucket.former
+    cells: dict[int, dict[Action, Cell]] = defaultdict(dict)
+    for (size_bytes, action), ys in sorted(repeats.items()):
+        site = series.own_site(size_bytes)
+        x = site.x_of(size_bytes)
+        y = statistics.median(ys)
+        cell = cells[site.size_bytes].get(action)
+        if cell is None:
+            cell = cells[site.size_bytes][action] = Cell(x, y, series.now, min(len(ys), MOST_WEIGHT))
+            cell.runs = max(len(ys), 2)
         else:
-            bucket.cells = imported
+            cell.add(x, y, series.now, series.noise)
+        cell.imported = True
+    for size_bytes, imported in cells.items():
+        _place(series, series.sites[size_bytes], imported)
+
+    spreads = [statistics.stdev(ys) for ys in repeats.values() if len(ys) > 1]
     if series.samples:
         series.shift = series.shift or HINT_SHIFT
-    elif len(spreads) >= 8:
+    elif len(spreads) >= LEAST_SPREADS:
         series.noise = max(1.5 * statistics.median(spreads), LEAST_NOISE) ** 2
     series.fit_slopes()
+    series.news += 1
+
+
+def take_comparisons(series: Series, observations: Iterable[Observation]) -> None:
+    """Add those that were timed beside `default`. A job's own comparisons count as the newer, and so are kept longer."""
+    for observation in observations:
+        if observation.default_us is None:
+            continue
+        site = series.own_site(observation.size_bytes)
+        comparison = Comparison(observation.size_bytes, math.log(observation.default_us / observation.time_us))
+        if not series.samples:
+            site.present.compare(observation.action, comparison)
+            continue
+        comparisons = site.present.comparisons.setdefault(observation.action, [])
+        if len(comparisons) < COMPARISONS_KEPT:
+            comparisons.insert(0, comparison)
+
+
+def _place(series: Series, site: Site, imported: dict[Action, Cell]) -> None:
+    if not site.present.cells:
+        site.slope = slope_from_time(min(cell.y for cell in imported.values()))
+    if not series.samples:
+        site.present.cells |= imported
+    elif series.changes:
+        site.former.cells = imported | site.former.cells
+    else:
+        site.former.cells |= imported

@@ -7,7 +7,7 @@ from pydantic import Field, TypeAdapter
 
 from nccl_tuner.learning.policies import rivals
 from nccl_tuner.learning.policies.base import Policy
-from nccl_tuner.learning.policies.default import DefaultPolicy, DefaultSettings
+from nccl_tuner.learning.policies.default.policy import DefaultPolicy, DefaultSettings
 from nccl_tuner.learning.policies.ppo import PpoPolicy, PpoSettings
 from nccl_tuner.learning.policies.textbook import TextbookPolicy, TextbookSettings
 

@@ -2,34 +2,26 @@
 
 import math
 from abc import ABC, abstractmethod
-from array import array
 from bisect import bisect_left
-from collections.abc import Callable, MutableSequence, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import accumulate, zip_longest
-from operator import methodcaller
-from typing import Annotated, Any
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, GetPydanticSchema
-from pydantic_core import core_schema
+from pydantic import BaseModel, ConfigDict
 
-from nccl_tuner.context import Choice, Context, locate
-from nccl_tuner.learning.evidence.imported import Sweep, take_in
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.context import Choice, Context
+from nccl_tuner.learning.evidence import imported
+from nccl_tuner.learning.evidence.proof import Proof
+from nccl_tuner.learning.evidence.samples import measure
 from nccl_tuner.learning.evidence.series import Series
+from nccl_tuner.learning.evidence.site import Site
+from nccl_tuner.learning.observations import Observation
 from nccl_tuner.vocabulary import Action, Collective
 
-
-def _saved_as_list(make: Callable[[list[Any]], object]) -> GetPydanticSchema:
-    saved = core_schema.plain_serializer_function_ser_schema(methodcaller("tolist"))
-    return GetPydanticSchema(lambda *_: core_schema.no_info_plain_validator_function(make, serialization=saved))
-
-
-Stored = Annotated[Array, _saved_as_list(partial(np.array, dtype=float))]
-Floats = Annotated[MutableSequence[float], _saved_as_list(partial(array, "d"))]
-"""A quarter of the size of a list of floats, and quicker to index than a numpy array."""
+Evidence = dict[Collective, Series]
 
 
 class Settings(BaseModel):
@@ -38,16 +30,40 @@ class Settings(BaseModel):
     )
 
 
+class Plan(NamedTuple):
+    context: Context
+    run: Action
+    """For the job's real collectives."""
+    probes: list[Choice]
+
+
+class Reward(NamedTuple):
+    """A choice, and the time that came back for it."""
+
+    choice: Choice
+    time_us: float
+    default_us: float | None = None
+    seconds: float = 0.0
+    """When the choice was made."""
+
+    def observation(self) -> Observation:
+        context = self.choice.context
+        calls = 0 if self.choice.probe else context.calls
+        return Observation(
+            context.collective, context.size_bytes, self.choice.action, self.time_us, self.default_us, calls, self.seconds
+        )
+
+
 @dataclass(kw_only=True)
 class Policy(ABC):
     """One workload's way of choosing actions, for every collective and size.
 
-    A policy is a dataclass of plain data, with no clock or randomness of its own. Its state is a function of the
-    order of `record` and `learn` calls alone, so a snapshot and the log after it restore it exactly. Rewards may
+    A policy is a dataclass of plain data, with no clock or randomness of its own. Its state is a function of the calls
+    to `record`, `record_plans` and `learn` alone, so a snapshot and the log after it restore it exactly. Rewards may
     come late, in any order, or never.
     """
 
-    evidence: dict[Collective, Series] = field(default_factory=dict)
+    evidence: Evidence = field(default_factory=dict)
 
     @abstractmethod
     def probabilities(self, context: Context) -> Sequence[float]:
@@ -68,38 +84,125 @@ class Policy(ABC):
 
         Each draw knows those before it, so a batch can share exploring.
         """
+        began = self._begin_call(contexts)
         choices = []
         for context, uniform, must in zip_longest(contexts, rng.random(len(contexts)).tolist(), imposed):
-            probabilities = [float(a is must) for a in context.mask] if must else self.probabilities(context)
-            cumulative = list(accumulate(probabilities))
-            drawn = bisect_left(cumulative, (1 - uniform) * cumulative[-1])
-            choice = Choice(context, context.mask[drawn], probabilities[drawn])
-            self.record(choice)
+            if must:
+                choice = Choice(context, must, 1.0)
+            else:
+                choice = draw(context, self.probabilities(context), uniform)
+            self._record(choice, began[context.collective])
             choices.append(choice)
         return choices
 
-    def record(self, choice: Choice) -> None:
-        """Note that a decision went out."""
-        (collective, size_bytes, mask), action, _ = choice
-        self.series(collective).record(*locate(size_bytes), mask, action)
+    def record(self, choices: Sequence[Choice]) -> None:
+        """Note that one call's decisions went out."""
+        began = self._begin_call([choice.context for choice in choices])
+        for choice in choices:
+            self._record(choice, began[choice.context.collective])
 
-    def learn(self, choice: Choice, time_us: float | None) -> None:
-        """Take in a decision's time, or `None` if it will never have one."""
-        if time_us is not None:
-            self.series(choice.context.collective).measure(*locate(choice.context.size_bytes), choice.action, time_us)
-            self.update(choice, time_us)
+    def plan(
+        self, contexts: Sequence[Context], rng: np.random.Generator, imposed: Sequence[Action | None] = ()
+    ) -> list[Plan]:
+        """Make and record one plan per context. Where an action is imposed, it runs and nothing is probed."""
+        sites = self._begin_plans(contexts)
+        plans = []
+        for context, site, must in zip_longest(contexts, sites, imposed):
+            if must:
+                plan = Plan(context, must, [])
+            else:
+                plan = Plan(context, self.run(context, site), self.draw_probes(context, site, rng))
+            self._record_plan(plan, site)
+            plans.append(plan)
+        return plans
 
-    def take_in(self, collective: Collective, sweep: Sweep) -> None:
-        """Add imported times to the evidence. This is not in the log, so a snapshot must follow."""
-        take_in(self.series(collective), sweep)
+    def record_plans(self, plans: Sequence[Plan]) -> None:
+        """Note that one call's plans went out."""
+        sites = self._begin_plans([plan.context for plan in plans])
+        for plan, site in zip(plans, sites, strict=True):
+            self._record_plan(plan, site)
 
-    def update(self, choice: Choice, time_us: float) -> None:  # noqa: B027
-        """The policy's own learning rule, if it has one."""
+    def learn(self, rewards: Sequence[Reward]) -> None:
+        """Take in what one call reported."""
+        for collective, observations in by_collective(reward.observation() for reward in rewards).items():
+            measure(self.series(collective), observations)
+        for reward in rewards:
+            self.update(reward)
+
+    def take_in(self, observations: Sequence[Observation], new: Sequence[Observation]) -> None:
+        """Add imported times: all that there are of some sizes and actions, and those among them that are new."""
+        for collective, own in by_collective(observations).items():
+            imported.take_in(self.series(collective), own)
+        for collective, own in by_collective(new).items():
+            imported.take_comparisons(self.series(collective), own)
 
     def series(self, collective: Collective) -> Series:
-        if (series := self.evidence.get(collective)) is None:
-            series = self.evidence[collective] = Series()
-        return series
+        return self.evidence.get(collective) or self.evidence.setdefault(collective, Series())
+
+    # What a policy may replace, besides the abstract methods.
+
+    def update(self, reward: Reward) -> None:  # noqa: B027
+        """The policy's own learning rule, if it has one."""
+
+    def recall(self) -> None:  # noqa: B027
+        """Rebuild the policy's own state from `evidence`, which another policy or version gathered."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Do any thinking that was put off, before the policy is looked at."""
+
+    def prepare(self, collectives: Iterable[Collective], planning: bool) -> None:  # noqa: B027
+        """A call for these collectives is about to be answered."""
+
+    def drew(self, choice: Choice, site: Site) -> None:  # noqa: B027
+        """A decision or a probe went out."""
+
+    def run(self, context: Context, site: Site) -> Action:
+        """A plan's `run`: the leader, once it has been timed beside `default` and was faster."""
+        leader = self.leader(context)
+        comparisons = site.present.comparisons.get(leader, ())
+        return leader if sum(comparison.advantage for comparison in comparisons) > 0 else Action.DEFAULT
+
+    def draw_probes(self, context: Context, site: Site, rng: np.random.Generator) -> list[Choice]:
+        """One draw, unless it is `default`, or a leader with nothing left to prove."""
+        choice = draw(context, self.probabilities(context), rng.random())._replace(probe=True)
+        if choice.action is Action.DEFAULT:
+            return []
+        if choice.action is self.leader(context) and Proof(self.series(context.collective)).proven(site, [choice.action]):
+            return []
+        return [choice]
+
+    def _begin_call(self, contexts: Sequence[Context]) -> dict[Collective, float]:
+        began = self._clocks(contexts)
+        self.prepare(began, planning=False)
+        return began
+
+    def _begin_plans(self, contexts: Sequence[Context]) -> list[Site]:
+        """Probes are chosen for all of a call's requests together, so those are counted first."""
+        began = self._clocks(contexts)
+        sites = [self.evidence[context.collective].request(context, began[context.collective]) for context in contexts]
+        self.prepare(began, planning=True)
+        return sites
+
+    def _clocks(self, contexts: Sequence[Context]) -> dict[Collective, float]:
+        collectives = {context.collective: None for context in contexts}
+        return {collective: self.series(collective).now for collective in collectives}
+
+    def _record(self, choice: Choice, call_began: float) -> None:
+        site = self.evidence[choice.context.collective].request(choice.context, call_began)
+        site.tally(choice.action).decisions += 1
+        self.drew(choice, site)
+
+    def _record_plan(self, plan: Plan, site: Site) -> None:
+        site.tally(plan.run).calls += plan.context.calls
+        for probe in plan.probes:
+            site.tally(probe.action).decisions += 1
+            self.drew(probe, site)
+
+
+def draw(context: Context, probabilities: Sequence[float], uniform: float) -> Choice:
+    cumulative = list(accumulate(probabilities))
+    drawn = bisect_left(cumulative, (1 - uniform) * cumulative[-1])
+    return Choice(context, context.mask[drawn], probabilities[drawn])
 
 
 def softmax(preferences: Sequence[float]) -> list[float]:
@@ -108,3 +211,10 @@ def softmax(preferences: Sequence[float]) -> list[float]:
     weights = [math.exp(preference - top) for preference in preferences]
     total = sum(weights)
     return [weight / total for weight in weights]
+
+
+def by_collective(observations: Iterable[Observation]) -> dict[Collective, list[Observation]]:
+    grouped = defaultdict(list)
+    for observation in observations:
+        grouped[observation.collective].append(observation)
+    return grouped

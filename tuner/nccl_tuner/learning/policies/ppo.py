@@ -10,8 +10,9 @@ from pydantic import Field
 
 from nccl_tuner.bandwidth import algbw_from_time
 from nccl_tuner.context import Choice, Context
-from nccl_tuner.learning.evidence.prior import Array
-from nccl_tuner.learning.policies.base import Policy, Settings, Stored, softmax
+from nccl_tuner.learning.arrays import Array, Stored
+from nccl_tuner.learning.policies.base import Settings, softmax
+from nccl_tuner.learning.policies.timed import TimedPolicy
 from nccl_tuner.vocabulary import ACTIONS, Collective
 
 CENTRES = np.arange(41)
@@ -59,7 +60,7 @@ class Model:
 
 
 @dataclass(kw_only=True)
-class PpoPolicy(Policy):
+class PpoPolicy(TimedPolicy):
     settings: PpoSettings = field(default_factory=PpoSettings)
     models: dict[Collective, Model] = field(default_factory=dict)
 
@@ -71,8 +72,9 @@ class PpoPolicy(Policy):
     def probabilities(self, context: Context) -> list[float]:
         return softmax(self.preferences(context))
 
-    def update(self, choice: Choice, time_us: float) -> None:
-        collective, size_bytes, _ = choice.context
+    def step(self, choice: Choice, time_us: float) -> None:
+        collective = choice.context.collective
+        size_bytes = choice.context.size_bytes
         model = self.models.get(collective) or self.models.setdefault(collective, Model())
         reward = math.log(algbw_from_time(size_bytes, time_us))
         model.batch.append((choice, self._advantage(model, size_bytes, reward)))
@@ -86,9 +88,8 @@ class PpoPolicy(Policy):
         error = reward - float(near @ model.values)
         advantage = min(max(error, -LARGEST_ADVANTAGE), LARGEST_ADVANTAGE) if familiar else 0.0
         model.visits += near
-        step = (
-            max(self.settings.value_step, min(1 / (1 + 2 * near @ model.visits), 1)) * advantage if familiar else error
-        )
+        rate = max(self.settings.value_step, min(1 / (1 + 2 * near @ model.visits), 1))
+        step = rate * advantage if familiar else error
         model.values += step * near / (near @ near)
         return advantage
 

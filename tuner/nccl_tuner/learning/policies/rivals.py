@@ -11,6 +11,8 @@ from pydantic import Field
 from nccl_tuner.bandwidth import algbw_from_time
 from nccl_tuner.context import Choice, Context, locate
 from nccl_tuner.learning.policies.base import Policy, Settings
+from nccl_tuner.learning.evidence.site import Site
+from nccl_tuner.learning.policies.timed import TimedPolicy
 from nccl_tuner.vocabulary import Action, Collective
 
 
@@ -56,7 +58,7 @@ class Arm:
 
 
 @dataclass(kw_only=True)
-class Rival(Policy):
+class Rival(TimedPolicy):
     """Tries each action in turn, then follows its own rule among those that have been measured."""
 
     arms: dict[Collective, dict[int, dict[Action, Arm]]] = field(default_factory=dict)
@@ -82,13 +84,19 @@ class Rival(Policy):
         chances = iter(self.rule([arm for arm in arms if arm.count]))
         return [next(chances) if arm.count else 0.0 for arm in arms]
 
-    def record(self, choice: Choice) -> None:
-        super().record(choice)
+    def draw_probes(self, context: Context, site: Site, rng: np.random.Generator) -> list[Choice]:
+        """`default` is tried first, but only a probe of another action can time it."""
+        if len(context.mask) > 1 and not self._arms(context)[0].count:
+            return [Choice(context, context.mask[1], 1.0, probe=True)]
+        return super().draw_probes(context, site, rng)
+
+    def drew(self, choice: Choice, site: Site) -> None:
         self._arm(choice).drawn += 1
 
-    def update(self, choice: Choice, time_us: float) -> None:
+    def step(self, choice: Choice, time_us: float) -> None:
         arm = self._arm(choice)
         arm.count += 1
+        arm.drawn = max(arm.drawn, arm.count)
         arm.mean += (math.log(algbw_from_time(choice.context.size_bytes, time_us)) - arm.mean) / arm.count
 
     def _arms(self, context: Context) -> list[Arm]:
@@ -142,9 +150,9 @@ class Sweep(Rival):
     def rule(self, arms: list[Arm]) -> list[float]:
         return _all_on([arm.mean for arm in arms])
 
-    def update(self, choice: Choice, time_us: float) -> None:
+    def step(self, choice: Choice, time_us: float) -> None:
         if self._arm(choice).count < self.repeats():
-            super().update(choice, time_us)
+            super().step(choice, time_us)
 
 
 @dataclass(kw_only=True)

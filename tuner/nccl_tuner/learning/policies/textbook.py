@@ -10,8 +10,9 @@ from pydantic import Field, model_validator
 
 from nccl_tuner.bandwidth import algbw_from_time
 from nccl_tuner.context import Choice, Context, locate
-from nccl_tuner.learning.evidence.prior import Array
-from nccl_tuner.learning.policies.base import Policy, Settings, Stored
+from nccl_tuner.learning.arrays import Array, Stored
+from nccl_tuner.learning.policies.base import Settings
+from nccl_tuner.learning.policies.timed import TimedPolicy
 from nccl_tuner.vocabulary import ACTIONS, Collective
 
 
@@ -78,7 +79,7 @@ class GradientBandit:
 
 
 @dataclass(kw_only=True)
-class TextbookPolicy(Policy):
+class TextbookPolicy(TimedPolicy):
     settings: TextbookSettings = field(default_factory=TextbookSettings)
     bandits: dict[Collective, dict[int, GradientBandit]] = field(default_factory=dict)
 
@@ -89,7 +90,7 @@ class TextbookPolicy(Policy):
         allowed = _allowed(context)
         return list(self._bandit(context).probabilities(self.settings, allowed)[allowed].tolist())
 
-    def update(self, choice: Choice, time_us: float) -> None:
+    def step(self, choice: Choice, time_us: float) -> None:
         context = choice.context
         bandwidth = algbw_from_time(context.size_bytes, time_us)
         reward = bandwidth if self.settings.reward == "bandwidth" else math.log(bandwidth)

@@ -1,7 +1,8 @@
 """What is believed of log times before any are measured, as the mean and covariance of a Gaussian process.
 
 Each covariance is a sum of terms, (how near two sizes are) × (how two actions are related). Cells are ordered
-by bucket, then action. Constants are deviations of log time unless they say otherwise.
+by site, then action, and a site's position is log2 of its size.
+Constants are deviations of log time unless they say otherwise.
 """
 
 import math
@@ -10,11 +11,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner.vocabulary import Action, Algorithm, Protocol
-
-Array = NDArray[np.float64]
 
 # Expected log time over `default` where latency rules, and where bandwidth does. LL spends half of each store on
 # flags, and Simple waits on memory fences. Algorithms other than Ring and Tree offload, and follow neither.
@@ -47,32 +46,44 @@ CHANGE_PAIR = 0.15
 CHANGE_DEFAULT = 0.5
 CHANGE_LOCAL = 0.05
 CHANGE_OCTAVES = 60.0
+CHANGE_LOCAL_OCTAVES = 6.0
+LEAST_UNSURE = 0.05  # Of whether `default` moves with its twin.
 LARGEST_CHANGE = 1.5  # Anything beyond this is taken to have hit every action alike, as a wrong unit would.
 
+# Where no size lies far enough on one side of the knee to show that side's limit, a usual figure stands in.
+SHOWS_LATENCY = 17  # The greatest position that does.
+SHOWS_BANDWIDTH = 22  # The least.
+USUAL_LATENCY_US = 30.0
+USUAL_BYTES_PER_US = 30e3
+LONGEST_LATENCY_US = 1e3
+LEAST_BYTES_PER_US = 1e3
+KNEES = (15.0, 26.0)
 
-def knee(fastest: Mapping[int, float]) -> float:
-    """The bucket at which latency and transfer take equally long, from the best log time in each bucket.
 
-    The shortest time bounds the latency and the best rate bounds the bandwidth. Where no size lies far enough
-    on that side for the bound to be tight, 30 µs and 30 GB/s stand in.
+def knee(fastest: Mapping[float, float]) -> float:
+    """The position at which latency and transfer take equally long, from the best log time at each position.
+
+    The shortest time bounds the latency, and the best rate bounds the bandwidth.
     """
-    latency = min([*fastest.values(), math.log(1e3 if min(fastest, default=40) <= 17 else 30)])
-    rates = [index * math.log(2) - y for index, y in fastest.items()]
-    rate = max([*rates, math.log(1e3 if max(fastest, default=0) >= 22 else 30e3)])
-    return min(max((latency + rate) / math.log(2), 15.0), 26.0)
+    latency_us = LONGEST_LATENCY_US if min(fastest, default=math.inf) <= SHOWS_LATENCY else USUAL_LATENCY_US
+    bytes_per_us = LEAST_BYTES_PER_US if max(fastest, default=0) >= SHOWS_BANDWIDTH else USUAL_BYTES_PER_US
+    log_latency = min([math.log(latency_us), *fastest.values()])
+    log_rate = max([math.log(bytes_per_us), *(position * math.log(2) - y for position, y in fastest.items())])
+    lowest, highest = KNEES
+    return min(max((log_latency + log_rate) / math.log(2), lowest), highest)
 
 
-def level(buckets: Array, knee: float, actions: tuple[Action, ...]) -> tuple[Array, Array]:
-    """The mean and covariance of log times, up to a free constant for each bucket."""
-    side = 1 / (1 + np.exp((knee - buckets) / KNEE_OCTAVES))
-    octaves = np.abs(buckets[:, None] - buckets)
+def level(positions: Array, knee: float, actions: tuple[Action, ...]) -> tuple[Array, Array]:
+    """The mean and covariance of log times, up to a free constant for each site."""
+    side = 1 / (1 + np.exp((knee - positions) / KNEE_OCTAVES))
+    octaves = np.abs(positions[:, None] - positions)
     kin = _kin(actions)
     broad = ALGORITHM**2 * kin.algorithm + PROTOCOL**2 * kin.protocol + PAIR**2 * kin.pair
     broad += OFFLOAD**2 * kin.offloaded + DEFAULT**2 * kin.default
     covariance = _product(
         (np.exp(-(((side[:, None] - side) / REACH) ** 2) - OCTAVE * octaves), broad),
         (np.exp(-octaves / LOCAL_OCTAVES), LOCAL**2 * kin.pair + LOCAL_DEFAULT**2 * kin.default),
-        (octaves == 0, 1 + ROUGH**2 * (kin.pair + kin.default)),
+        (np.eye(len(positions)), 1 + ROUGH**2 * (kin.pair + kin.default)),
     )
     forced = kin.pair.diagonal()
     physics = np.column_stack([1 - side, side]) @ kin.physics
@@ -81,20 +92,26 @@ def level(buckets: Array, knee: float, actions: tuple[Action, ...]) -> tuple[Arr
     return (physics + FORCED * forced).ravel(), covariance
 
 
-def change(buckets: Array, actions: tuple[Action, ...], shift: float) -> Array:
-    """The covariance of the step between two regimes. Congestion hits families of actions."""
-    octaves, kin = np.abs(buckets[:, None] - buckets), _kin(actions)
+def change(positions: Array, actions: tuple[Action, ...], twins: Array, shift: float) -> Array:
+    """The covariance of the step between two regimes. Congestion hits families of actions, and `default` with
+    whichever it is a twin of: `twins` has the chance of that, by [site, action]."""
+    kin = _kin(actions)
+    octaves = np.abs(positions[:, None] - positions)
     families = CHANGE_ALGORITHM**2 * kin.algorithm + CHANGE_PROTOCOL**2 * kin.protocol + CHANGE_PAIR**2 * kin.pair
-    scale = min(shift**2, LARGEST_CHANGE**2)
-    return (
-        shift**2
-        - scale
-        + scale
-        * _product(
-            (np.exp(-octaves / CHANGE_OCTAVES), CHANGE_ALL**2 + families),
-            (np.exp(-octaves / 6), CHANGE_DEFAULT**2 * kin.default + CHANGE_LOCAL**2 * kin.pair),
-        )
+    # Indexed by [site, action, the action that it moves with].
+    moves_with = np.tile(kin.pair, (len(positions), 1, 1))
+    moves_with[:, 0] = twins
+    flat = moves_with.reshape(-1, len(actions))
+    nearness = np.exp(-octaves / CHANGE_OCTAVES).repeat(len(actions), axis=0).repeat(len(actions), axis=1)
+    covariance: Array = nearness * (CHANGE_ALL**2 + flat @ families @ flat.T)
+
+    unsure = np.sqrt(1 - (twins**2).sum(axis=1).clip(max=1 - LEAST_UNSURE))
+    local = np.exp(-octaves / CHANGE_LOCAL_OCTAVES)
+    covariance += _product(
+        (local * np.outer(unsure, unsure), CHANGE_DEFAULT**2 * kin.default), (local, CHANGE_LOCAL**2 * kin.pair)
     )
+    scale = min(shift**2, LARGEST_CHANGE**2)
+    return shift**2 - scale + scale * covariance
 
 
 class _Kin(NamedTuple):
@@ -113,7 +130,8 @@ def _kin(actions: tuple[Action, ...]) -> _Kin:
     def same(parts: Sequence[object]) -> Array:
         return np.array([[a is not None and a is b for b in parts] for a in parts], dtype=float)
 
-    algorithm, protocol = same([a.algorithm for a in actions]), same([a.protocol for a in actions])
+    algorithm = same([action.algorithm for action in actions])
+    protocol = same([action.protocol for action in actions])
     offloads = [a.algorithm not in (None, Algorithm.RING, Algorithm.TREE) for a in actions]
     physics = [
         OFFLOADED if offload else PHYSICS[action.protocol] if action.protocol else (0.0, 0.0)
@@ -126,6 +144,7 @@ def _kin(actions: tuple[Action, ...]) -> _Kin:
 def _product(*terms: tuple[Array, Array]) -> Array:
     """Σ sizes ⊗ actions, as one matrix product."""
     sizes, actions = (np.array(factors, dtype=float) for factors in zip(*terms, strict=True))
-    n, k = sizes.shape[1], actions.shape[1]
+    n = sizes.shape[1]
+    k = actions.shape[1]
     blocks: Array = sizes.reshape(len(terms), -1).T @ actions.reshape(len(terms), -1)
     return blocks.reshape(n, n, k, k).transpose(0, 2, 1, 3).reshape(n * k, n * k)

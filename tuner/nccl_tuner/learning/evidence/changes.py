@@ -1,0 +1,179 @@
+"""Judges wild samples. Each is a stall, the correction of a thin cell, or a sign that the actions' speeds have changed."""
+
+import math
+from collections.abc import Sequence
+
+from nccl_tuner.learning.evidence.cell import MEMORY, Cell
+from nccl_tuner.learning.evidence.gains import close_account
+from nccl_tuner.learning.evidence.series import Series, Wild
+from nccl_tuner.learning.evidence.site import Regime, Site
+from nccl_tuner.vocabulary import Action
+
+ABSURD = 2.5  # A shift this large, 12-fold, may be a wrong unit. It is believed only when it is repeated.
+FALSE_ALARM = 3e-6  # Wild samples announce a change once stalls would explain them less often than this.
+PROBE_FALSE_ALARM = 3e-4  # A probe is a median, and so stalls less; and a false alarm costs only more probes.
+LEAST_STALL_SHARE = 0.004
+MOST_REPEATS = 8
+BRIEF = 5.0  # A regime that ends within this many rounds was a glitch, and is not worth remembering.
+MOST_HELD = 64
+
+
+def detect(series: Series, wilds: Sequence[Wild], paired: bool) -> bool:
+    """Begin another regime, if one moment's wild samples call for it. Returns whether they did."""
+    for wild in wilds:
+        cell = series.sites[wild.site].present.cells[wild.action]
+        if not paired and _missed_a_rise(series, cell, wild):
+            # What was taken for a slow cluster was the running actions' own doing.
+            series.level.value = cell.level
+            _begin_regime(series, [], -wild.shift, returning=False)
+            return True
+        if cell.runs < 2 and not paired:
+            continue
+        recent = [other for other in series.held if other.same_cell(wild) or series.now - other.seen < BRIEF]
+        earlier = [other for other in recent if other.agrees(wild)]
+        alike = [other for other in wilds if other is not wild and other.agrees(wild)]
+        goes_back = (paired or wild.shift < 0) and _matches_former(series, wild)
+        if goes_back or _rules_out_stalls(series, wild, earlier + alike, paired):
+            witnesses = [*earlier, *alike, wild]
+            returning = 2 * sum(_matches_former(series, witness) for witness in witnesses) > len(witnesses)
+            _begin_regime(series, earlier, wild.shift, returning)
+            return True
+    return False
+
+
+def hold(series: Series, wild: Wild) -> None:
+    """Keep a wild sample until the next of its cell shows what it was."""
+    site = series.sites[wild.site]
+    if wild.shift < 0 or site.present.relative:
+        series.news += 1
+    if site.present.cells[wild.action].runs < 2:
+        # One sample against another. Stalls only slow things down, so the faster is believed.
+        repeated = any(other.same_cell(wild) and other.agrees(wild) for other in series.held)
+        if repeated or -ABSURD < wild.shift < 0:
+            site.present.cells[wild.action] = Cell(wild.x, wild.y, series.now, level=series.level.value)
+            _forget(series, wild)
+            series.news += 1
+            return
+    series.held = [*series.held[-MOST_HELD:], wild]
+
+
+def dismiss(series: Series, site: Site, action: Action) -> None:
+    """A cell is as it was, so what it had held back were stalls."""
+    _learn_stall_share(series, stalled=False)
+    if not series.held:
+        return
+    for wild in [wild for wild in series.held if wild.site == site.size_bytes and wild.action is action]:
+        series.held.remove(wild)
+        _learn_stall_share(series, stalled=True)
+        stalls = site.tally(action).stalls
+        stalls.stalled(wild.shift, series.now)
+        if stalls.penalty(series.now):
+            series.news += 1
+
+
+def explain(series: Series, jump: float, count: int) -> None:
+    """The level has jumped, which accounts for up to `count` of the latest samples held."""
+    if count:
+        unexplained = [wild for wild in series.held[-count:] if abs(wild.shift - jump) > abs(jump) / 2]
+        series.held[-count:] = unexplained
+
+
+def is_credible(series: Series, first: Wild) -> bool:
+    """Whether a cell's first sample is to be believed, given its shift from the site's best. If not, it is held."""
+    if abs(first.shift) > ABSURD:
+        alike = [wild for wild in series.held if wild.action is first.action and wild.shift * first.shift > ABSURD**2]
+        if not any(wild.site == first.site or wild.seen < series.now for wild in alike):
+            series.held = [*series.held[-MOST_HELD:], first]
+            return False
+    _forget(series, first)
+    return True
+
+
+def first_cell(series: Series, x: float, y: float) -> Cell:
+    """For a sample that announced a change, and so has been borne out by others."""
+    return Cell(x, y, series.now, runs=2, level=series.level.value)
+
+
+def anchor(site: Site, now: float) -> Cell:
+    """The cell of `default` at a site that is probed. The other cells are measured against it, so it is exact."""
+    cell = site.present.cells.get(Action.DEFAULT)
+    if cell is None:
+        former = site.former.cells[Action.DEFAULT]
+        cell = site.present.cells[Action.DEFAULT] = Cell(former.x, former.y, now)
+    cell.seen = now
+    cell.weight = MEMORY
+    cell.runs = max(cell.runs, 2)
+    cell.imported = False
+    site.present.relative = True
+    return cell
+
+
+def _forget(series: Series, wild: Wild) -> None:
+    series.held = [other for other in series.held if not other.same_cell(wild)]
+
+
+def _learn_stall_share(series: Series, stalled: bool) -> None:
+    series.stall_share += (stalled - series.stall_share) / min(series.samples + 100, 1000)
+
+
+def _missed_a_rise(series: Series, cell: Cell, wild: Wild) -> bool:
+    """Whether the action is just as fast as it was before the level rose."""
+    rise = series.level.value - cell.level
+    unmoved = abs(wild.shift + rise) < min(3 * math.sqrt(wild.variance), rise / 3)
+    return unmoved and rise < ABSURD and series.level.unrest < rise**2 / 6
+
+
+def _rules_out_stalls(series: Series, wild: Wild, agreeing: Sequence[Wild], paired: bool) -> bool:
+    """The chance of a stall, of as many like it in a row, and of as many in other cells (by Poisson's law)."""
+    repeats = sum(other.same_cell(wild) for other in agreeing)
+    elsewhere = len(agreeing) - repeats
+    if abs(wild.shift) > ABSURD and not repeats:
+        return False
+    share = max(series.stall_share, LEAST_STALL_SHARE)
+    alike = share / 2
+    expected = alike * series.in_use
+    chance = share * alike**repeats * expected**elsewhere / math.factorial(elsewhere)
+    return chance < (PROBE_FALSE_ALARM if paired else FALSE_ALARM) or repeats > MOST_REPEATS
+
+
+def _matches_former(series: Series, wild: Wild) -> bool:
+    site = series.sites[wild.site]
+    former = site.former.cells.get(wild.action)
+    if former is None:
+        return False
+    noise = series.noise_in(site)
+    mean, variance = former.at(wild.x, site.slope, series.now, noise)
+    return abs(wild.y - mean) < min(3 * math.sqrt(variance + noise), abs(wild.shift) / 2)
+
+
+def _begin_regime(series: Series, witnesses: Sequence[Wild], shift: float, returning: bool) -> None:
+    """`witnesses` are the held samples that belong to the new regime."""
+    close_account(series)
+    brief = series.now - series.changed < BRIEF
+    # A return that is contradicted at once was a third state, not the old one.
+    series.returned = returning and not (brief and series.returned)
+    if series.returned and brief:
+        _learn_stall_share(series, stalled=True)
+    sites = series.sites.values()
+    present_is_richer = sum(len(site.present.cells) - len(site.former.cells) for site in sites) >= 0
+    for site in sites:
+        ending = site.present
+        if series.returned:
+            site.present = site.former
+            site.former = Regime() if brief else ending
+        else:
+            site.present = Regime()
+            if present_is_richer or Action.DEFAULT not in site.former.cells:
+                site.former = ending if ending.cells else site.former
+        if ending.relative and Action.DEFAULT not in site.present.cells and Action.DEFAULT not in site.former.cells:
+            site.present.cells[Action.DEFAULT] = ending.cells[Action.DEFAULT]
+    for wild in witnesses:
+        site = series.sites[wild.site]
+        site.present.cells.setdefault(wild.action, first_cell(series, wild.x, wild.y))
+        if site.former.relative:
+            anchor(site, series.now)
+    series.held = []
+    series.changed = series.now
+    series.shift = shift
+    series.changes += 1
+    series.news += 1

@@ -1,0 +1,50 @@
+"""Stalls are kept out of the means, as noise. Those that keep following one action are charged to it."""
+
+import math
+from dataclasses import dataclass
+
+MEMORY = 48.0  # Runs.
+HALF_LIFE = 1000.0  # Rounds, so that an erratic action is given another chance.
+LEAST_STALL = math.log(1.5)
+LARGEST_STALL = math.log(20)  # So that one time in the wrong unit cannot condemn an action.
+CHANCE_SHARE = 0.05  # Any action may stall in this share of its runs,
+CHANCE_COUNT = 2.5  # and this many times more, by chance alone.
+
+
+@dataclass(slots=True)
+class Stalls:
+    """Fading sums over one action's latest runs at one site."""
+
+    runs: float = 0.0
+    count: float = 0.0
+    excess: float = 0.0
+    """Σ (a stall's time ÷ the usual time − 1)."""
+    latest: float = 0.0
+    """The round of the latest stall."""
+
+    def ran(self) -> None:
+        kept = 1 - 1 / MEMORY
+        self.runs = self.runs * kept + 1
+        if self.count:
+            self.count *= kept
+            self.excess *= kept
+
+    def stalled(self, shift: float, now: float) -> None:
+        """One of the runs had a log time that was `shift` over the usual."""
+        if shift > LEAST_STALL:
+            kept = self._kept(now)
+            self.count = self.count * kept + 1
+            self.excess = self.excess * kept + math.expm1(min(shift, LARGEST_STALL))
+            self.latest = now
+
+    def penalty(self, now: float) -> float:
+        """What they add to the log of the action's mean time, if there are more than chance explains."""
+        if self.count < CHANCE_COUNT:
+            return 0.0
+        kept = self._kept(now)
+        if self.count * kept < CHANCE_COUNT + CHANCE_SHARE * self.runs:
+            return 0.0
+        return math.log1p(self.excess * kept / self.runs)
+
+    def _kept(self, now: float) -> float:
+        return math.pow(0.5, (now - self.latest) / HALF_LIFE)
