@@ -19,9 +19,10 @@ from numpy.typing import NDArray
 
 from nccl_tuner.context import locate
 from nccl_tuner.learning import policies
-from nccl_tuner.learning.evidence.appraisal import Gain
-from nccl_tuner.learning.evidence.bucket import STEEPEST, moved
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.learning.evidence.gains import Gain
+from nccl_tuner.context import moved
+from nccl_tuner.learning.evidence.cell import STEEPEST
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner.learning.policies import Policy, PolicySettings
 from nccl_tuner.vocabulary import ACTIONS, Action
 from nccl_tuner_offline.intervals import student_95

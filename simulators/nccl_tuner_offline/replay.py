@@ -11,7 +11,7 @@ import numpy as np
 from nccl_tuner.context import Choice, Context, locate
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.learning import policies
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner.learning.policies import Policy, PolicySettings
 from nccl_tuner.vocabulary import ACTIONS, TUNED, Action
 from nccl_tuner_offline.clusters.timings import Timings

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from nccl_tuner.client import Client, Decision, Request, Reward, Time
+from nccl_tuner.client import Client, Decision, Plan, Probe, Request, Reward, Time
 from nccl_tuner.errors import (
     BadReplyError,
     DeniedError,
@@ -54,7 +54,9 @@ __all__ = [
     "LostRankError",
     "NotFoundError",
     "Outcome",
+    "Plan",
     "Policy",
+    "Probe",
     "Protocol",
     "Request",
     "Reward",

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from nccl_tuner.errors import InvalidInputError
 
-JOB_ROUTES = ("/v1/decisions", "/v1/rewards", "/v1/export")
+JOB_ROUTES = ("/v1/decisions", "/v1/plans", "/v1/rewards", "/v1/export")
 """What the job's token may call. Every other route needs the admin's."""
 
 _PRINTABLE_ASCII = re.compile("[!-~]+")

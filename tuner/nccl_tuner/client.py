@@ -23,7 +23,7 @@ from nccl_tuner.errors import (
 )
 from nccl_tuner.replies import Controls, Detail, Event, Export, LoggedDecision, Summary, Taught
 from nccl_tuner.transport import Response, Transport
-from nccl_tuner.vocabulary import MAX_BATCH, Action, Collective, Status, mask_of
+from nccl_tuner.vocabulary import MAX_BATCH, Action, Collective, Mask, Status, mask_of
 from nccl_tuner.workload import Workload
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -51,6 +51,8 @@ class Request:
     collective: str
     size_bytes: int
     allowed: Sequence[str] | None = None
+    calls: int = 1
+    """How many such collectives the job will run before it asks again."""
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,31 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """An action to time on scratch buffers, beside `default`."""
+
+    id: str
+    action: Action
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Action
+    """For the job's real collectives."""
+    probes: list[Probe]
+
+
+@dataclass(frozen=True)
 class Reward:
-    """What happened under a decision. Give exactly one of the fields after `id`."""
+    """What happened under a decision or a probe. Give exactly one of `busbw`, `algbw`, `time_us` and `outcome`."""
 
     id: str
     busbw: float | None = None
     algbw: float | None = None
     time_us: float | None = None
     outcome: str | None = None
+    default_us: float | None = None
+    """For a probe, the time of `default` beside it."""
 
 
 class Time(NamedTuple):
@@ -78,6 +97,8 @@ class Time(NamedTuple):
     size_bytes: int
     action: str
     time_us: float
+    run: str | None = None
+    """Times of one import with the same label were taken close together, and make one comparison."""
 
 
 class Client:
@@ -115,9 +136,10 @@ class Client:
         *,
         allowed: Sequence[str] | None = None,
         key: str | None = None,
+        calls: int = 1,
     ) -> Decision:
         """The action for one collective. See `decide_batch`."""
-        (decision,) = self.decide_batch(workload, [Request(collective, size_bytes, allowed)], key=key)
+        (decision,) = self.decide_batch(workload, [Request(collective, size_bytes, allowed, calls)], key=key)
         return decision
 
     def decide_batch(
@@ -127,21 +149,28 @@ class Client:
 
         Without a key the call gets a random one, so that a retry does not draw twice.
         """
-        if not requests:
-            return []
-        masks = [mask_of(Collective(request.collective), request.allowed) for request in requests]
+        return self._ask("decisions", workload, requests, key, _decision)
 
-        def read(reply: Json) -> list[Decision]:
-            decisions = [_decision(item) for item in reply["decisions"]]
-            for decision, mask in zip(decisions, masks, strict=True):
-                if decision.action not in mask:
-                    raise ValueError(f"{decision.action} was not allowed")
-            return decisions
+    def plan(
+        self,
+        workload: Workload,
+        collective: str,
+        size_bytes: int,
+        *,
+        allowed: Sequence[str] | None = None,
+        key: str | None = None,
+        calls: int = 1,
+    ) -> Plan:
+        """The plan for one collective. See `plan_batch`."""
+        (plan,) = self.plan_batch(workload, [Request(collective, size_bytes, allowed, calls)], key=key)
+        return plan
 
-        if key is None:
-            key = os.urandom(_RANDOM_KEY_BYTES).hex()
-        body = {"workload": vars(workload), "key": key, "requests": [vars(request) for request in requests]}
-        return self._call("POST", "/v1/decisions", body, read=read)
+    def plan_batch(self, workload: Workload, requests: Sequence[Request], *, key: str | None = None) -> list[Plan]:
+        """For each request, in order, what to run and what to probe. Keys work as in `decide_batch`.
+
+        Ask for all of an epoch's sizes in one call, so that a cheap size can be probed for a costly one.
+        """
+        return self._ask("plans", workload, requests, key, _plan)
 
     def reward(
         self,
@@ -151,9 +180,10 @@ class Client:
         algbw: float | None = None,
         time_us: float | None = None,
         outcome: str | None = None,
+        default_us: float | None = None,
     ) -> Status:
-        """Report on one decision. See `reward_batch`."""
-        (status,) = self.reward_batch([Reward(decision_id, busbw, algbw, time_us, outcome)])
+        """Report on one decision or probe. See `reward_batch`."""
+        (status,) = self.reward_batch([Reward(decision_id, busbw, algbw, time_us, outcome, default_us)])
         return status
 
     def reward_batch(self, rewards: Sequence[Reward]) -> list[Status]:
@@ -241,6 +271,26 @@ class Client:
         """Remove a workload, with its settings, controls and log."""
         return self._call("DELETE", _path(workload), read=Summary)
 
+    def _ask(
+        self,
+        route: str,
+        workload: Workload,
+        requests: Sequence[Request],
+        key: str | None,
+        read_item: Callable[[Json, Mask], T],
+    ) -> list[T]:
+        if not requests:
+            return []
+        masks = [mask_of(Collective(request.collective), request.allowed) for request in requests]
+
+        def read(reply: Json) -> list[T]:
+            return [read_item(item, mask) for item, mask in zip(reply[route], masks, strict=True)]
+
+        if key is None:
+            key = os.urandom(_RANDOM_KEY_BYTES).hex()
+        body = {"workload": vars(workload), "key": key, "requests": [vars(request) for request in requests]}
+        return self._call("POST", f"/v1/{route}", body, read=read)
+
     def _pages(self, path: str, read: Callable[[Json], list[Paged]], **query: object) -> Iterator[Paged]:
         after = ""
         while True:
@@ -293,8 +343,20 @@ def _path(workload: Workload | str) -> str:
     return f"/v1/workloads/{quote(_id(workload), safe='')}"
 
 
-def _decision(item: Json) -> Decision:
-    return Decision(item["id"], Action(item["action"]), float(item["probability"]))
+def _decision(item: Json, mask: Mask) -> Decision:
+    return Decision(item["id"], _allowed(item["action"], mask), float(item["probability"]))
+
+
+def _plan(item: Json, mask: Mask) -> Plan:
+    probes = [Probe(probe["id"], _allowed(probe["action"], mask)) for probe in item["probes"]]
+    return Plan(_allowed(item["run"], mask), probes)
+
+
+def _allowed(name: str, mask: Mask) -> Action:
+    action = Action(name)
+    if action not in mask:
+        raise ValueError(f"{action} was not allowed")
+    return action
 
 
 def _list_of(read_item: Callable[[Json], T], field: str) -> Callable[[Json], list[T]]:
@@ -307,12 +369,14 @@ def _without_none(fields: Json) -> Json:
 
 
 def _grouped(times: Iterable[Time]) -> list[Json]:
-    """An import lists its times under each collective and action."""
+    """An import lists its times under each collective, action and run."""
     groups = defaultdict(list)
-    for collective, size_bytes, action, time_us in times:
-        groups[collective, action].append((size_bytes, time_us))
+    for given in times:
+        time = Time(*given)
+        groups[time.collective, time.action, time.run].append((time.size_bytes, time.time_us))
     return [
-        {"collective": collective, "action": action, "times": pairs} for (collective, action), pairs in groups.items()
+        _without_none({"collective": collective, "action": action, "run": run, "times": pairs})
+        for (collective, action, run), pairs in groups.items()
     ]
 
 

@@ -34,6 +34,11 @@ def locate(size_bytes: int) -> tuple[int, float]:
     return bucket, (octaves - bucket) * math.log(2)
 
 
+def octave_of(size_bytes: int) -> int:
+    bucket, _offset = locate(size_bytes)
+    return bucket
+
+
 def slope_from_time(log_time_us: float) -> float:
     """A first guess at the slope of log time against log size: 0 where latency rules, and 1 where bandwidth does."""
     return 1 / (1 + math.exp(_KNEE_SHARPNESS * (math.log(_KNEE_US) - log_time_us)))

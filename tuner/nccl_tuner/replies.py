@@ -93,26 +93,30 @@ class ActionView(Reply):
     probability: float
     decisions: int
     rewards: int
+    comparisons: int
     time_us: float | None
     algbw: float | None
     busbw: float | None
 
 
 class SizeView(Reply):
-    """The sizes nearest to one power of two."""
+    """One size, with any near it that never recur."""
 
     collective: Collective
     size_bytes: int
+    calls: int
+    """How many real collectives all of its requests have stood for."""
     leader: Action
     """The best action so far, or the one that a control imposes."""
     settled: bool
     gain: Gain | None
+    """None if the leader has not been compared with `default`."""
     actions: list[ActionView]
 
 
 class Detail(Summary):
     gain: Gain | None
-    """That of the leaders, over all sizes."""
+    """That of the leaders, over all sizes. None if it has not been measured."""
     net_gain: float | None
     """That of what really ran, exploring included."""
     exploring_cost: float | None
@@ -122,7 +126,7 @@ class Detail(Summary):
 
 
 class LoggedDecision(Reply):
-    """A decision, with its request and any reward."""
+    """A decision or a probe, with its request and any reward."""
 
     id: str
     action: Action
@@ -132,7 +136,10 @@ class LoggedDecision(Reply):
     collective: Collective
     size_bytes: int
     allowed: list[Action]
+    calls: int
+    probe: bool
     time_us: float | None
+    default_us: float | None
     outcome: Outcome | None
 
 
@@ -175,6 +182,8 @@ class Export(Reply):
     launch: list[LaunchChoice]
     omissions: list[str]
     """Actions that beat `default` and are left out, each with the reason."""
+    unproven: list[str]
+    """Actions that look faster than `default`, each with what it takes to prove that."""
 
 
 class Event(Reply):

@@ -12,6 +12,7 @@ from nccl_tuner.errors import InvalidInputError
 MAX_SIZE_BYTES = 2**40
 MAX_RANKS = 2**24
 MAX_BATCH = 1024
+MAX_CALLS = 10**12
 
 _LONGEST_QUOTE = 40  # Characters of a bad name that a message repeats.
 
@@ -97,7 +98,6 @@ PROTOCOLS_BY_NUMBER = tuple(Protocol)
 class Action(_Name):
     """`default`, which leaves the choice to NCCL, or a forced `algorithm/protocol`."""
 
-    # Stored masks and policies go by each action's number, so a new action goes at the end.
     DEFAULT = "default"
     RING_LL = "ring/ll"
     RING_LL128 = "ring/ll128"

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from nccl_tuner.learning.evidence.appraisal import Gain
+from nccl_tuner.learning.evidence.gains import Gain
 from nccl_tuner.learning.policies import PolicySettings
 from nccl_tuner.vocabulary import Action, Collective, Outcome, Status
 from nccl_tuner_service import records

@@ -17,7 +17,7 @@ from nccl_tuner_service.cli import log, options
 from nccl_tuner_service.cli.display import print_result, progress, write_report
 
 if TYPE_CHECKING:
-    from nccl_tuner.learning.evidence.appraisal import Gain
+    from nccl_tuner.learning.evidence.gains import Gain
     from nccl_tuner_offline.evaluation import Evaluation, Target
 
 EXIT_CANNOT_TELL = 3

@@ -17,7 +17,7 @@ from nccl_tuner_service.cli import log, options
 from nccl_tuner_service.cli.display import note, print_result, progress, write_report
 
 if TYPE_CHECKING:
-    from nccl_tuner.learning.evidence.prior import Array
+    from nccl_tuner.learning.arrays import Array
     from nccl_tuner_offline.replay import Outcome
     from nccl_tuner_offline.trace import Trace
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
 from nccl_tuner.context import locate
-from nccl_tuner.learning.evidence.bucket import moved
+from nccl_tuner.context import moved
 from nccl_tuner.replies import Detail, SizeView
 from nccl_tuner.vocabulary import Action, Collective
 from nccl_tuner_offline.reports.blocks import Chart

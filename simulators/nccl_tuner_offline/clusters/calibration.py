@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nccl_tuner.errors import InvalidInputError
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner.vocabulary import Action, mask_of
 from nccl_tuner_offline.clusters.cost_model import Topology
 from nccl_tuner_offline.clusters.curves import fit

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner.vocabulary import Action, Algorithm, Collective, Mask, Protocol
 from nccl_tuner_offline.clusters import hardware
 from nccl_tuner_offline.clusters.hardware import BLACKWELL, VOLTA, Generation, Graph, Latencies

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner_offline.units import BYTES_PER_US_AT_1_GBPS
 
 _ZOOMS = 7

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.random import Generator
 
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner.vocabulary import Action, Algorithm, Collective, Protocol
 from nccl_tuner_offline.clusters.builtin import Cluster, Surprise
 from nccl_tuner_offline.clusters.cost_model import Topology

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nccl_tuner.errors import InvalidInputError
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner.vocabulary import Collective, Mask
 from nccl_tuner_offline.measurements import Shape
 

@@ -9,7 +9,7 @@ import numpy as np
 from nccl_tuner.bandwidth import algbw_from_time, bus_factor
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.learning import policies
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner_offline.clusters.calibration import Calibration, Medians
 from nccl_tuner_offline.clusters.timings import Timings
 from nccl_tuner_offline.measurements import Measurement, Shape, by_shape, medians

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner_offline.clusters.timings import Timings
 
 

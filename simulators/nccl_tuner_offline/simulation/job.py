@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nccl_tuner.context import Context
-from nccl_tuner.learning.evidence.prior import Array
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner.vocabulary import Action
 from nccl_tuner_offline.clusters.timings import Timings
 from nccl_tuner_offline.simulation.disturbances import Disturbance

@@ -3,7 +3,6 @@
 Throughout the evidence, y is the log of a time, x the log of a size over its site's, and `now` is in rounds.
 """
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ WANDER = 0.0008  # How far a log time is expected to move per √round.
 IMPORT_FADE = 0.002  # Per round, the deviation added to a time that no job has confirmed: it may be stale.
 STEEPEST = 1.2  # Of log time against log size.
 SLOPE_SPREAD = 0.28  # How far an action's dy/dx is expected to be from its site's.
-LATENCY_US = 50.0  # Well under this time latency rules, and well over it bandwidth does.
 
 
 class Estimate(NamedTuple):
@@ -71,13 +69,3 @@ class Cell:
         prior = noise / SLOPE_SPREAD**2
         own_slope = (self.xy + prior * slope) / (self.xx + prior)
         return self.y + own_slope * dx, variance + noise * dx * dx / (self.xx + prior)
-
-
-def slope_from_time(y: float) -> float:
-    """A first guess at dy/dx: 0 where latency rules, and 1 where bandwidth does."""
-    return 1 / (1 + math.exp(1.5 * (math.log(LATENCY_US) - y)))
-
-
-def moved(time_us: float, factor: float) -> float:
-    """A guess at the time for a size `factor` times as large, within an octave."""
-    return time_us * math.pow(factor, slope_from_time(math.log(time_us)))

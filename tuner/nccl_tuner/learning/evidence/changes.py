@@ -25,7 +25,7 @@ def detect(series: Series, wilds: Sequence[Wild], paired: bool) -> bool:
         if not paired and _missed_a_rise(series, cell, wild):
             # What was taken for a slow cluster was the running actions' own doing.
             series.level.value = cell.level
-            _begin_regime(series, [], -wild.shift, returning=False)
+            _begin_regime(series, wild._replace(shift=-wild.shift), [], returning=False)
             return True
         if cell.runs < 2 and not paired:
             continue
@@ -36,7 +36,7 @@ def detect(series: Series, wilds: Sequence[Wild], paired: bool) -> bool:
         if goes_back or _rules_out_stalls(series, wild, earlier + alike, paired):
             witnesses = [*earlier, *alike, wild]
             returning = 2 * sum(_matches_former(series, witness) for witness in witnesses) > len(witnesses)
-            _begin_regime(series, earlier, wild.shift, returning)
+            _begin_regime(series, wild, earlier, returning)
             return True
     return False
 
@@ -146,7 +146,7 @@ def _matches_former(series: Series, wild: Wild) -> bool:
     return abs(wild.y - mean) < min(3 * math.sqrt(variance + noise), abs(wild.shift) / 2)
 
 
-def _begin_regime(series: Series, witnesses: Sequence[Wild], shift: float, returning: bool) -> None:
+def _begin_regime(series: Series, herald: Wild, witnesses: Sequence[Wild], returning: bool) -> None:
     """`witnesses` are the held samples that belong to the new regime."""
     close_account(series)
     brief = series.now - series.changed < BRIEF
@@ -174,6 +174,7 @@ def _begin_regime(series: Series, witnesses: Sequence[Wild], shift: float, retur
             anchor(site, series.now)
     series.held = []
     series.changed = series.now
-    series.shift = shift
+    series.shift = herald.shift
+    series.herald = herald
     series.changes += 1
     series.news += 1

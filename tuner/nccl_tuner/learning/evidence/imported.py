@@ -5,10 +5,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
-from nccl_tuner.learning.evidence.cell import Cell, slope_from_time
+from nccl_tuner.context import slope_from_time
+from nccl_tuner.learning.evidence.cell import Cell
 from nccl_tuner.learning.evidence.series import HINT_SHIFT, Series
 from nccl_tuner.learning.evidence.site import COMPARISONS_KEPT, Comparison, Site
-from nccl_tuner.learning.observations import Observation
+from nccl_tuner.learning.observations import ImportedTime
 from nccl_tuner.vocabulary import Action
 
 MOST_WEIGHT = 3  # Repeats within a sweep share its conditions, so more of them say little.
@@ -16,14 +17,14 @@ LEAST_NOISE = 0.02  # For the same reason, their spread can only be a lower boun
 LEAST_SPREADS = 8
 
 
-def take_in(series: Series, observations: Iterable[Observation]) -> None:
-    """`observations` are all that has been imported for their sizes and actions, and replace what was before.
+def take_in(series: Series, times: Iterable[ImportedTime]) -> None:
+    """`times` are all that has been imported for their sizes and actions, and replace what was before.
 
     Once jobs have sent rewards, they cannot outrank those: they become a former regime, which only guides exploring.
     """
     repeats: dict[tuple[int, Action], list[float]] = defaultdict(list)
-    for observation in observations:
-        repeats[observation.size_bytes, observation.action].append(math.log(observation.time_us))
+    for time in times:
+        repeats[time.size_bytes, time.action].append(math.log(time.time_us))
 
     cells: dict[int, dict[Action, Cell]] = defaultdict(dict)
     for (size_bytes, action), ys in sorted(repeats.items()):
@@ -49,17 +50,17 @@ def take_in(series: Series, observations: Iterable[Observation]) -> None:
     series.news += 1
 
 
-def take_comparisons(series: Series, observations: Iterable[Observation]) -> None:
+def take_comparisons(series: Series, times: Iterable[ImportedTime]) -> None:
     """Add those that were timed beside `default`. A job's own comparisons count as the newer, and so are kept longer."""
-    for observation in observations:
-        if observation.default_us is None:
+    for time in times:
+        if time.default_us is None:
             continue
-        site = series.own_site(observation.size_bytes)
-        comparison = Comparison(observation.size_bytes, math.log(observation.default_us / observation.time_us))
+        site = series.own_site(time.size_bytes)
+        comparison = Comparison(time.size_bytes, math.log(time.default_us / time.time_us))
         if not series.samples:
-            site.present.compare(observation.action, comparison)
+            site.present.compare(time.action, comparison)
             continue
-        comparisons = site.present.comparisons.setdefault(observation.action, [])
+        comparisons = site.present.comparisons.setdefault(time.action, [])
         if len(comparisons) < COMPARISONS_KEPT:
             comparisons.insert(0, comparison)
 

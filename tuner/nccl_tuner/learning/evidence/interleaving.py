@@ -23,11 +23,11 @@ def interleave(site: Site, tally: Tally, observation: Observation, y: float | No
         return
     if tally is not default:
         if default.turn > previous_turn:
-            _compare(site, observation.action, observation.size_bytes, noise)
+            _compare(site, observation.choice.action, observation.choice.context.size_bytes, noise)
         return
     for action, other in site.tallies.items():
         if other is not default and other.turn > previous_turn:
-            _compare(site, action, observation.size_bytes, noise)
+            _compare(site, action, observation.choice.context.size_bytes, noise)
 
 
 def _compare(site: Site, action: Action, size_bytes: int, noise: float) -> None:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from nccl_tuner.context import slope_from_time
 from nccl_tuner.learning.evidence import changes
-from nccl_tuner.learning.evidence.cell import MEMORY, Cell, slope_from_time
+from nccl_tuner.learning.evidence.cell import MEMORY, Cell
 from nccl_tuner.learning.evidence.interleaving import interleave
 from nccl_tuner.learning.evidence.series import Series, Wild
 from nccl_tuner.learning.evidence.site import Comparison, Site, Tally
@@ -29,6 +30,7 @@ LEVEL_STEP = 0.2  # How far a probe's `default` moves its site's times, at most,
 @dataclass(slots=True)
 class Sample:
     site: Site
+    action: Action
     tally: Tally
     observation: Observation
     x: float
@@ -44,7 +46,7 @@ class Sample:
         """`doubt` is the variance of the level."""
         site = self.site
         self.noise = series.noise_in(site)
-        self.cell = site.present.cells.get(self.observation.action)
+        self.cell = site.present.cells.get(self.action)
         if self.cell is not None:
             mean, variance = self.cell.at(self.x, site.slope, series.now, self.noise)
             self.residual = self.y - mean
@@ -54,7 +56,7 @@ class Sample:
         return abs(self.residual) > LEAST_WILD and self.cell is not None and self.residual**2 > WILD**2 * self.variance
 
     def as_wild(self, now: float) -> Wild:
-        return Wild(self.site.size_bytes, self.observation.action, self.x, self.y, self.residual, self.variance, now)
+        return Wild(self.site.size_bytes, self.action, self.x, self.y, self.residual, self.variance, now)
 
 
 def measure(series: Series, observations: Sequence[Observation]) -> None:
@@ -62,12 +64,17 @@ def measure(series: Series, observations: Sequence[Observation]) -> None:
     moment: dict[int, Sample] = {}
     probes: dict[int, list[Sample]] = defaultdict(list)
     for observation in observations:
-        site = series.site(observation.size_bytes)
-        tally = site.tally(observation.action)
+        choice = observation.choice
+        size_bytes = choice.context.size_bytes
+        site = series.site(size_bytes)
+        tally = site.tally(choice.action)
         tally.rewards += 1
-        tally.calls += observation.calls
-        sample = Sample(site, tally, observation, site.x_of(observation.size_bytes), math.log(observation.time_us))
-        if observation.default_us and observation.action is not Action.DEFAULT:
+        if choice.probe:
+            series.probing_us += PROBE_CALLS * (observation.time_us + (observation.default_us or 0.0))
+        else:
+            tally.calls += choice.context.calls
+        sample = Sample(site, choice.action, tally, observation, site.x_of(size_bytes), math.log(observation.time_us))
+        if observation.default_us and choice.action is not Action.DEFAULT:
             probes[site.size_bytes].append(sample)
             continue
         if site.size_bytes in moment:
@@ -125,11 +132,9 @@ def _measure_probes(series: Series, by_site: list[list[Sample]]) -> None:
         default_us = observation.default_us or 0.0
         sample.predict(series)  # The same action may have been probed twice.
         _absorb(series, sample)
-        comparison = Comparison(observation.size_bytes, math.log(default_us / observation.time_us))
-        sample.site.present.compare(observation.action, comparison)
+        comparison = Comparison(observation.choice.context.size_bytes, math.log(default_us / observation.time_us))
+        sample.site.present.compare(sample.action, comparison)
         changes.anchor(sample.site, series.now)
-        if not observation.calls:
-            series.probing_us += PROBE_CALLS * (observation.time_us + default_us)
 
 
 def _relate_to_default(series: Series, samples: list[Sample]) -> None:
@@ -169,13 +174,13 @@ def _look_for_change(series: Series, samples: list[Sample], paired: bool) -> Non
             sample.predict(series)
             if sample.cell is None and sample.residual**2 > WILD**2 * sample.variance > 0:
                 # It is one of the witnesses, and so needs no second run to be believed.
-                sample.site.present.cells[sample.observation.action] = changes.first_cell(series, sample.x, sample.y)
+                sample.site.present.cells[sample.action] = changes.first_cell(series, sample.x, sample.y)
                 sample.predict(series)
 
 
 def _absorb(series: Series, sample: Sample, doubt: float = 0.0) -> None:
     site = sample.site
-    action = sample.observation.action
+    action = sample.action
     cell = sample.cell
     series.samples += 1
     sample.tally.stalls.ran()
@@ -209,7 +214,7 @@ def _begin_cell(series: Series, sample: Sample, doubt: float) -> None:
     if not cells and not site.former.cells:
         site.slope = slope_from_time(sample.y)
     shift = sample.y - min((cell.y for cell in cells.values()), default=sample.y)
-    action = sample.observation.action
+    action = sample.action
     first = Wild(site.size_bytes, action, sample.x, sample.y, shift, series.noise, series.now)
     if (sample.observation.default_us and shift > 0) or changes.is_credible(series, first):
         weight = sample.noise / (sample.noise + doubt)

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from nccl_tuner.context import Context, locate
-from nccl_tuner.learning.evidence.cell import Cell, Estimate, slope_from_time
+from nccl_tuner.context import Context, octave_of, slope_from_time
+from nccl_tuner.learning.evidence.cell import Cell, Estimate
 from nccl_tuner.learning.evidence.level import Level
 from nccl_tuner.learning.evidence.site import Regime, Site
-from nccl_tuner.vocabulary import Action
+from nccl_tuner.vocabulary import Action, Collective
 
 SITES_PER_OCTAVE = 6
 STRANGERS_KEPT = 8
@@ -80,6 +80,8 @@ class Series:
     """When the present regime began."""
     shift: float = 0.0
     """How far the log times that announced the present regime had moved."""
+    herald: Wild | None = None
+    """One of those samples."""
     returned: bool = False
     """Whether the present regime is an earlier one come back."""
     closed: Account = field(default_factory=Account)
@@ -91,19 +93,21 @@ class Series:
         site = self.sites.get(size_bytes)
         if site is not None:
             return site
-        octave = self.octaves.get(locate(size_bytes)[0])
+        octave = self.octaves.get(octave_of(size_bytes))
         if octave is None:
             return None
         return self.sites[min(octave.sites, key=lambda own: max(own / size_bytes, size_bytes / own))]
 
     def own_site(self, size_bytes: int) -> Site:
         """The size's own site, which is made if its octave has room."""
-        if size_bytes not in self.sites:
-            octave = self.octaves.setdefault(locate(size_bytes)[0], Octave())
-            if len(octave.sites) < SITES_PER_OCTAVE:
-                octave.sites.append(size_bytes)
-                self.sites[size_bytes] = Site(size_bytes)
+        octave = self.octaves.get(octave_of(size_bytes), Octave())
+        if size_bytes not in self.sites and len(octave.sites) < SITES_PER_OCTAVE:
+            self.add_site(Site(size_bytes))
         return self.site(size_bytes)
+
+    def add_site(self, site: Site) -> None:
+        self.octaves.setdefault(octave_of(site.size_bytes), Octave()).sites.append(site.size_bytes)
+        self.sites[site.size_bytes] = site
 
     def site(self, size_bytes: int) -> Site:
         return self.find(size_bytes) or self.own_site(size_bytes)
@@ -177,11 +181,14 @@ class Series:
         nearest = self.find(size_bytes)
         if nearest is None or not nearest.demands or nearest.demands[-1].asked > call_began:
             return self.own_site(size_bytes)
-        octave = self.octaves[locate(size_bytes)[0]]
+        octave = self.octaves[octave_of(size_bytes)]
         if size_bytes in octave.strangers:
             return self.own_site(size_bytes)
         octave.strangers = [*octave.strangers, size_bytes][-STRANGERS_KEPT:]
         return nearest
+
+
+Evidence = dict[Collective, Series]
 
 
 def _fastest(site: Site) -> float:

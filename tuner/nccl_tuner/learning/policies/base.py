@@ -16,12 +16,10 @@ from nccl_tuner.context import Choice, Context
 from nccl_tuner.learning.evidence import imported
 from nccl_tuner.learning.evidence.proof import Proof
 from nccl_tuner.learning.evidence.samples import measure
-from nccl_tuner.learning.evidence.series import Series
+from nccl_tuner.learning.evidence.series import Evidence, Series
 from nccl_tuner.learning.evidence.site import Site
-from nccl_tuner.learning.observations import Observation
+from nccl_tuner.learning.observations import ImportedTime, Observation
 from nccl_tuner.vocabulary import Action, Collective
-
-Evidence = dict[Collective, Series]
 
 
 class Settings(BaseModel):
@@ -35,23 +33,6 @@ class Plan(NamedTuple):
     run: Action
     """For the job's real collectives."""
     probes: list[Choice]
-
-
-class Reward(NamedTuple):
-    """A choice, and the time that came back for it."""
-
-    choice: Choice
-    time_us: float
-    default_us: float | None = None
-    seconds: float = 0.0
-    """When the choice was made."""
-
-    def observation(self) -> Observation:
-        context = self.choice.context
-        calls = 0 if self.choice.probe else context.calls
-        return Observation(
-            context.collective, context.size_bytes, self.choice.action, self.time_us, self.default_us, calls, self.seconds
-        )
 
 
 @dataclass(kw_only=True)
@@ -122,26 +103,31 @@ class Policy(ABC):
         for plan, site in zip(plans, sites, strict=True):
             self._record_plan(plan, site)
 
-    def learn(self, rewards: Sequence[Reward]) -> None:
+    def learn(self, observations: Sequence[Observation]) -> None:
         """Take in what one call reported."""
-        for collective, observations in by_collective(reward.observation() for reward in rewards).items():
-            measure(self.series(collective), observations)
-        for reward in rewards:
-            self.update(reward)
+        by_collective = defaultdict(list)
+        for observation in observations:
+            by_collective[observation.choice.context.collective].append(observation)
+        for collective, own in by_collective.items():
+            measure(self.series(collective), own)
+            self.update(collective, own)
 
-    def take_in(self, observations: Sequence[Observation], new: Sequence[Observation]) -> None:
-        """Add imported times: all that there are of some sizes and actions, and those among them that are new."""
-        for collective, own in by_collective(observations).items():
-            imported.take_in(self.series(collective), own)
-        for collective, own in by_collective(new).items():
-            imported.take_comparisons(self.series(collective), own)
+    def take_in(self, times: Sequence[ImportedTime], new: Sequence[ImportedTime]) -> None:
+        """Add imported times, given all that there are and those among them that are new.
+
+        This is not in the log, so a snapshot must follow.
+        """
+        for collective in dict.fromkeys(time.collective for time in new):
+            series = self.series(collective)
+            imported.take_in(series, (time for time in times if time.collective is collective))
+            imported.take_comparisons(series, (time for time in new if time.collective is collective))
 
     def series(self, collective: Collective) -> Series:
         return self.evidence.get(collective) or self.evidence.setdefault(collective, Series())
 
     # What a policy may replace, besides the abstract methods.
 
-    def update(self, reward: Reward) -> None:  # noqa: B027
+    def update(self, collective: Collective, observations: Sequence[Observation]) -> None:  # noqa: B027
         """The policy's own learning rule, if it has one."""
 
     def recall(self) -> None:  # noqa: B027
@@ -211,10 +197,3 @@ def softmax(preferences: Sequence[float]) -> list[float]:
     weights = [math.exp(preference - top) for preference in preferences]
     total = sum(weights)
     return [weight / total for weight in weights]
-
-
-def by_collective(observations: Iterable[Observation]) -> dict[Collective, list[Observation]]:
-    grouped = defaultdict(list)
-    for observation in observations:
-        grouped[observation.collective].append(observation)
-    return grouped

@@ -1,11 +1,13 @@
 """A base for the policies that learn from one time after another, with no model of their own."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nccl_tuner.context import Choice, Context
-from nccl_tuner.learning.policies.base import Policy, Reward
-from nccl_tuner.vocabulary import Action, mask_from
+from nccl_tuner.learning.observations import Observation
+from nccl_tuner.learning.policies.base import Policy
+from nccl_tuner.vocabulary import Action, Collective, mask_from
 
 RECALLED_ROUNDS = 32
 
@@ -16,11 +18,13 @@ class TimedPolicy(Policy):
     def step(self, choice: Choice, time_us: float) -> None:
         """Learn from one time."""
 
-    def update(self, reward: Reward) -> None:
+    def update(self, collective: Collective, observations: Sequence[Observation]) -> None:
         """A probe is two times."""
-        if reward.default_us:
-            self.step(reward.choice._replace(action=Action.DEFAULT, probability=1.0), reward.default_us)
-        self.step(reward.choice, reward.time_us)
+        for observation in observations:
+            choice = observation.choice
+            if observation.default_us:
+                self.step(Choice(choice.context, Action.DEFAULT, 1.0), observation.default_us)
+            self.step(choice, observation.time_us)
 
     def recall(self) -> None:
         """Show the policy each action's mean time, in turn, for as many rounds as the site's busiest action has had."""

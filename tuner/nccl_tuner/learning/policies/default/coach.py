@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from nccl_tuner.context import Choice
 from nccl_tuner.learning.arrays import Array
 from nccl_tuner.learning.evidence.gains import default_us
 from nccl_tuner.learning.evidence.proof import Proof
@@ -124,9 +125,10 @@ class Coach:
             actor.drew(action)
             self.awaited.append(Awaited(site.size_bytes, action, series.now, series.samples))
 
-    def heard(self, series: Series, size_bytes: int, action: Action) -> None:
+    def heard(self, series: Series, choice: Choice) -> None:
         """Note a reward. If it completes a trial, the critic has something to look at."""
-        site = series.site(size_bytes)
+        site = series.site(choice.context.size_bytes)
+        action = choice.action
         for each in self.awaited:
             if each.site == site.size_bytes and each.action is action:
                 self.awaited.remove(each)

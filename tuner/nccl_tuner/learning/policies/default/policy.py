@@ -8,7 +8,8 @@ import numpy as np
 
 from nccl_tuner.context import Choice, Context
 from nccl_tuner.learning.evidence.site import Site
-from nccl_tuner.learning.policies.base import Policy, Reward, Settings, draw
+from nccl_tuner.learning.observations import Observation
+from nccl_tuner.learning.policies.base import Policy, Settings, draw
 from nccl_tuner.learning.policies.default.actor import Actor
 from nccl_tuner.learning.policies.default.coach import Coach
 from nccl_tuner.vocabulary import Action, Collective
@@ -59,11 +60,10 @@ class DefaultPolicy(Policy):
         if actor.on_trial:
             coach.drew(self.evidence[collective], site, choice.action)
 
-    def update(self, reward: Reward) -> None:
-        context = reward.choice.context
-        coach = self._coach(context.collective)
-        if coach.awaited:
-            coach.heard(self.evidence[context.collective], context.size_bytes, reward.choice.action)
+    def update(self, collective: Collective, observations: Sequence[Observation]) -> None:
+        coach = self._coach(collective)
+        for observation in observations if coach.awaited else ():
+            coach.heard(self.evidence[collective], observation.choice)
 
     def prepare(self, collectives: Iterable[Collective], planning: bool) -> None:
         cells = 0

@@ -1,0 +1,206 @@
+"""The summary: the evidence in a stored format that outlives the pruning of the log, and any change to a policy.
+
+Its fields are released, so they may only be added to, with defaults. It holds what was measured, with actions by name,
+and leaves out what the next few samples will show again.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import TypeAdapter
+
+from nccl_tuner.learning.evidence.cell import Cell
+from nccl_tuner.learning.evidence.series import Account, Evidence, Series
+from nccl_tuner.learning.evidence.site import Comparison, Demand, Regime, Site, Tally
+from nccl_tuner.learning.evidence.stalls import Stalls
+from nccl_tuner.vocabulary import Action, Collective, mask_from
+
+
+@dataclass
+class MeanSummary:
+    """Of the log of a time in µs, at a size whose log is `offset` over its site's."""
+
+    offset: float
+    log_time: float
+    weight: float
+    runs: int
+    seen: float
+    imported: bool
+
+
+@dataclass
+class RegimeSummary:
+    means: dict[Action, MeanSummary]
+    comparisons: dict[Action, list[tuple[int, float]]]
+    """Each is a size, and the log of `default`'s time ÷ the action's."""
+    relative: bool
+
+
+@dataclass
+class ActionSummary:
+    decisions: int
+    rewards: int
+    calls: int
+    stalls: tuple[float, float, float, float]
+    """Recent runs, the stalls among them, the sum of their excess times, and the round of the last."""
+
+
+@dataclass
+class SiteSummary:
+    size_bytes: int
+    offset: float
+    slope: float
+    born: float
+    requests: int
+    calls: int
+    turns: int
+    masks: list[tuple[list[Action], float]]
+    """Each with the round in which it was last sent."""
+    offered: tuple[list[Action], float] | None
+    actions: dict[Action, ActionSummary]
+    present: RegimeSummary
+    former: RegimeSummary
+
+
+@dataclass
+class SeriesSummary:
+    rounds: float
+    samples: int
+    noise: float
+    residuals: int
+    level: float
+    changes: int
+    changed: float
+    shift: float
+    returned: bool
+    untuned_us: float
+    spent_us: float
+    best_us: float
+    probing_us: float
+    sites: list[SiteSummary]
+
+
+@dataclass
+class Summary:
+    format: Literal[1]
+    collectives: dict[Collective, SeriesSummary]
+
+
+_ADAPTER = TypeAdapter(Summary)
+
+
+def dump(evidence: Evidence) -> str:
+    summary = Summary(1, {collective: _summarise_series(series) for collective, series in evidence.items()})
+    return _ADAPTER.dump_json(summary).decode()
+
+
+def load(text: str) -> Evidence:
+    """Raises `ValueError` if the text is not a summary."""
+    summary = _ADAPTER.validate_json(text)
+    return {collective: _restore_series(series) for collective, series in summary.collectives.items()}
+
+
+def _summarise_series(series: Series) -> SeriesSummary:
+    return SeriesSummary(
+        rounds=series.now,
+        samples=series.samples,
+        noise=series.noise,
+        residuals=series.residuals,
+        level=series.level.value,
+        changes=series.changes,
+        changed=series.changed,
+        shift=series.shift,
+        returned=series.returned,
+        untuned_us=series.closed.untuned_us,
+        spent_us=series.closed.spent_us,
+        best_us=series.closed.best_us,
+        probing_us=series.probing_us,
+        sites=[_summarise_site(site) for site in series.sites.values()],
+    )
+
+
+def _restore_series(summary: SeriesSummary) -> Series:
+    series = Series(
+        in_use=sum(site.requests > 0 for site in summary.sites),
+        now=summary.rounds,
+        samples=summary.samples,
+        noise=summary.noise,
+        residuals=summary.residuals,
+        changes=summary.changes,
+        changed=summary.changed,
+        shift=summary.shift,
+        returned=summary.returned,
+        closed=Account(summary.untuned_us, summary.spent_us, summary.best_us),
+        probing_us=summary.probing_us,
+    )
+    series.level.value = summary.level
+    for site in summary.sites:
+        series.add_site(_restore_site(site, summary.level))
+    return series
+
+
+def _summarise_site(site: Site) -> SiteSummary:
+    return SiteSummary(
+        size_bytes=site.size_bytes,
+        offset=site.x,
+        slope=site.slope,
+        born=site.born,
+        requests=site.requests,
+        calls=site.calls,
+        turns=site.turns,
+        masks=[(list(demand.mask), demand.asked) for demand in site.demands],
+        offered=(list(site.offered.mask), site.offered.asked) if site.offered else None,
+        actions={action: _summarise_tally(tally) for action, tally in site.tallies.items()},
+        present=_summarise_regime(site.present),
+        former=_summarise_regime(site.former),
+    )
+
+
+def _restore_site(summary: SiteSummary, level: float) -> Site:
+    return Site(
+        size_bytes=summary.size_bytes,
+        x=summary.offset,
+        slope=summary.slope,
+        born=summary.born,
+        requests=summary.requests,
+        calls=summary.calls,
+        turns=summary.turns,
+        demands=[_restore_demand(*mask) for mask in summary.masks],
+        offered=_restore_demand(*summary.offered) if summary.offered else None,
+        tallies={
+            action: Tally(each.decisions, each.rewards, each.calls, Stalls(*each.stalls))
+            for action, each in summary.actions.items()
+        },
+        present=_restore_regime(summary.present, level),
+        former=_restore_regime(summary.former, level),
+    )
+
+
+def _restore_demand(actions: list[Action], asked: float) -> Demand:
+    return Demand(mask_from(tuple(actions)), asked)
+
+
+def _summarise_tally(tally: Tally) -> ActionSummary:
+    stalls = tally.stalls
+    return ActionSummary(
+        tally.decisions, tally.rewards, tally.calls, (stalls.runs, stalls.count, stalls.excess, stalls.latest)
+    )
+
+
+def _summarise_regime(regime: Regime) -> RegimeSummary:
+    means = {
+        action: MeanSummary(cell.x, cell.y, cell.weight, cell.runs, cell.seen, cell.imported)
+        for action, cell in regime.cells.items()
+    }
+    return RegimeSummary(means, {action: list(each) for action, each in regime.comparisons.items()}, regime.relative)
+
+
+def _restore_regime(summary: RegimeSummary, level: float) -> Regime:
+    cells = {
+        action: Cell(mean.offset, mean.log_time, mean.seen, mean.weight, runs=mean.runs, imported=mean.imported)
+        for action, mean in summary.means.items()
+    }
+    for cell in cells.values():
+        cell.level = level
+    comparisons = {action: [Comparison(*pair) for pair in pairs] for action, pairs in summary.comparisons.items()}
+    return Regime(cells, comparisons, summary.relative)
