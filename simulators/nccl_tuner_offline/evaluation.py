@@ -17,12 +17,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nccl_tuner.context import locate
+from nccl_tuner.context import locate, moved
 from nccl_tuner.learning import policies
-from nccl_tuner.learning.evidence.gains import Gain
-from nccl_tuner.context import moved
-from nccl_tuner.learning.evidence.cell import STEEPEST
 from nccl_tuner.learning.arrays import Array
+from nccl_tuner.learning.evidence.cell import STEEPEST
+from nccl_tuner.learning.evidence.gains import Gain
+from nccl_tuner.learning.observations import Observation
 from nccl_tuner.learning.policies import Policy, PolicySettings
 from nccl_tuner.vocabulary import ACTIONS, Action
 from nccl_tuner_offline.intervals import student_95
@@ -60,9 +60,11 @@ def learning(settings: PolicySettings) -> Target:
 
     def target(entry: Logged) -> Sequence[float]:
         policy = by_workload[entry.workload]
+        policy.refresh()
         probabilities = list(policy.probabilities(entry.choice.context))
-        policy.record(entry.choice)
-        policy.learn(entry.choice, entry.time_us)
+        policy.record([entry.choice])
+        if entry.time_us:
+            policy.learn([Observation(entry.choice, entry.time_us)])
         return probabilities
 
     return target

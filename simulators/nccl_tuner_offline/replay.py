@@ -12,6 +12,7 @@ from nccl_tuner.context import Choice, Context, locate
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.learning import policies
 from nccl_tuner.learning.arrays import Array
+from nccl_tuner.learning.observations import Observation
 from nccl_tuner.learning.policies import Policy, PolicySettings
 from nccl_tuner.vocabulary import ACTIONS, TUNED, Action
 from nccl_tuner_offline.clusters.timings import Timings
@@ -80,7 +81,8 @@ class Replay:
                 column = context.mask.index(choice.action) if choice else 0
                 totals[:, epoch] += total_us[column], total_us[0], min(total_us)
                 if choice:
-                    policy.learn(choice._replace(context=context), each_us[column] * rng.lognormal(0, noise))
+                    time_us = each_us[column] * rng.lognormal(0, noise)
+                    policy.learn([Observation(choice._replace(context=context), time_us)])
             table, fetched = (
                 fetched,
                 {

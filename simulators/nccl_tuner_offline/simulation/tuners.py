@@ -7,6 +7,7 @@ import numpy as np
 
 from nccl_tuner import Action, Client, Request, Reward, Workload
 from nccl_tuner.context import Context, locate
+from nccl_tuner.learning.observations import Observation
 from nccl_tuner.learning.policies import Policy
 
 Report = Callable[[Sequence[float]], None]
@@ -29,12 +30,13 @@ class LocalTuner:
         choices = self.policy.decide(contexts, self.rng)
 
         def report(times_us: Sequence[float]) -> None:
-            for choice, time_us in zip(choices, times_us, strict=True):
-                self.policy.learn(choice, time_us)
+            timed = zip(choices, times_us, strict=True)
+            self.policy.learn([Observation(choice, time_us) for choice, time_us in timed])
 
         return [choice.action for choice in choices], report
 
     def leaders(self, contexts: Sequence[Context]) -> list[Action]:
+        self.policy.refresh()
         return [self.policy.leader(context) for context in contexts]
 
 
