@@ -34,7 +34,7 @@ class Controls(BaseModel):
     pins: list[Rule] = []
     """The last that applies wins."""
     frozen: list[Rule] | None = None
-    """If frozen, the leaders at that moment. Other sizes get `default`."""
+    """If frozen, the actions that were proven at that moment. Other sizes get `default`."""
     off: bool = False
     """Whether every answer is `default`."""
 

@@ -2,12 +2,14 @@
 
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-from nccl_tuner.context import Choice
+from nccl_tuner.context import Choice, Context
+from nccl_tuner.learning.observations import Observation
 from nccl_tuner.learning.policies import DefaultSettings, PolicySettings
-from nccl_tuner.vocabulary import Action, Collective, Outcome
+from nccl_tuner.vocabulary import Action, Outcome
 from nccl_tuner.workload import Workload
 from nccl_tuner_service.controls import Controls
 
@@ -51,7 +53,7 @@ NO_DECISION = DecisionId("", 0)
 
 @dataclass(slots=True)
 class Reward:
-    """What a job saw under a decision.
+    """What a job saw under a decision or a probe.
 
     It arrives with exactly one of `time_us`, `outcome`, `busbw` and `algbw`. It is logged with a stamp, and with a
     bandwidth turned into a time.
@@ -62,31 +64,59 @@ class Reward:
     outcome: Outcome | None = None
     busbw: float | None = None
     algbw: float | None = None
+    default_us: float | None = None
     stamp: Stamp = 0
+    position: int = 0
+    """Its place among its workload's rewards in its call. A policy takes those together, as one moment."""
+
+    @property
+    def call_stamp(self) -> Stamp:
+        return self.stamp - self.position
 
 
 @dataclass(slots=True)
 class LoggedDecision:
+    """Or a probe."""
+
     id: DecisionId
     position: int
-    """Its place among the requests of its call."""
+    """How far its stamp is from its call's."""
     choice: Choice
+    request: int | None = None
+    """For a probe, the place of its plan among its call's."""
     reward: Reward | None = None
 
     @property
     def call_stamp(self) -> Stamp:
-        """The stamp of the first decision of its call."""
         return self.id.stamp - self.position
+
+    def observation(self) -> Observation | None:
+        """None unless its reward is a time."""
+        reward = self.reward
+        if reward is None or reward.time_us is None:
+            return None
+        return Observation(self.choice, reward.time_us, reward.default_us, self.id.stamp / SECOND)
+
+
+class PlanCall(NamedTuple):
+    """What a call for plans asked, under the controls, and was told to run. It is kept until the next summary."""
+
+    workload_id: str
+    stamp: Stamp
+    contexts: Sequence[Context]
+    runs: Sequence[Action]
 
 
 class AnsweredKey(NamedTuple):
-    """What a key was given: `size` decisions with consecutive stamps, for the requests with this digest."""
+    """What a key was given: the decisions or probes within `size` stamps, for the requests with this digest."""
 
     workload_id: str
     key: str
     digest: bytes
     first: Stamp
     size: int
+    runs: tuple[Action, ...] | None = None
+    """If it asked for plans."""
 
 
 class Snapshot(NamedTuple):
@@ -94,7 +124,16 @@ class Snapshot(NamedTuple):
 
     workload_id: str
     version: Stamp
+    policy_version: str
     state: str
+
+
+class SavedSummary(NamedTuple):
+    """A workload's evidence, as JSON, up to `version`."""
+
+    workload_id: str
+    version: Stamp
+    content: str
 
 
 class Event(NamedTuple):
@@ -103,13 +142,6 @@ class Event(NamedTuple):
     stamp: Stamp
     what: str
     detail: dict[str, Any]
-
-
-class ImportedTime(NamedTuple):
-    collective: Collective
-    size_bytes: int
-    action: Action
-    time_us: float
 
 
 @dataclass

@@ -37,21 +37,21 @@ def headline(detail: Detail) -> Iterator[Block]:
     yield f"{detail.id}: nodes={detail.nodes} ranks={detail.ranks} {_pairs(detail.fingerprint)}".rstrip()
     counts = f"Decisions: {detail.decisions}. Rewards: {detail.rewards}. Changes of timing: {detail.changes}."
     yield f"Policy: {detail.policy.name}. {counts}"
-    if detail.gain:
-        yield f"Gain over default, in the total time of all sizes: {overall_gain(detail.gain)}."
+    yield f"Gain over default, in the total time of all sizes: {overall_gain(detail.gain)}."
     if detail.net_gain is not None and detail.exploring_cost is not None:
         net_gain = percent(detail.net_gain, signed=True)
         cost = percent(detail.exploring_cost)
-        yield f"So far, net of exploring: {net_gain}. Exploring has made the average run {cost} slower than the best."
+        yield f"So far, net of exploring: {net_gain}. Exploring has cost {cost} of the collective time."
     barred = dict.fromkeys(action for view in detail.sizes for action in _faster_but_barred(view))
     if barred:
         yield f"Measured faster than the leader at some size, but not allowed at present: {', '.join(barred)}."
     yield from controls(detail.controls)
 
 
-def overall_gain(gain: Gain) -> str:
-    """An interval of no width would claim that nothing could be gained."""
-    return "none, default leads" if gain.low == gain.high else interval(gain)
+def overall_gain(gain: Gain | None) -> str:
+    if gain is None:
+        return "not measured"
+    return "none: every other action is ruled out" if gain.low == gain.high else interval(gain)
 
 
 def sizes(views: Iterable[SizeView]) -> Table:

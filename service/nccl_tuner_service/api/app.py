@@ -22,12 +22,14 @@ from nccl_tuner_service.storage.database import Database
 DESCRIPTION = """
 Learns which of NCCL's algorithms and protocols is fastest for each collective and message size.
 
-1. Ask `POST /v1/decisions` for an action for each collective and size.
-2. Run those actions, the same on every rank, for some steps.
-3. Send what you measured to `POST /v1/rewards`, and repeat.
+1. Ask `POST /v1/plans` what to run and what to probe, for each collective and size.
+2. Follow those plans, the same on every rank, for some steps.
+3. Send the probes' times to `POST /v1/rewards`, and repeat.
+
+A job that cannot probe asks `POST /v1/decisions`, and times its real collectives.
 
 Sizes are in bytes, times in microseconds and bandwidths in GB/s, all as nccl-tests prints them.
-If the service has tokens, the job token opens decisions, rewards, export and metrics, and the admin token everything.
+If the service has tokens, the job token opens plans, decisions, rewards, export and metrics, and the admin token everything.
 """
 
 

@@ -1,6 +1,6 @@
 """What callers send. Types are strict and unknown fields are refused, so that a typo cannot pass for a default."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Any, Self, cast
@@ -8,9 +8,11 @@ from typing import Annotated, Any, Self, cast
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
 from nccl_tuner.context import Context
+from nccl_tuner.learning.observations import ImportedTime, pair_up
 from nccl_tuner.learning.policies import PolicySettings
 from nccl_tuner.vocabulary import (
     MAX_BATCH,
+    MAX_CALLS,
     MAX_RANKS,
     MAX_SIZE_BYTES,
     Action,
@@ -22,10 +24,10 @@ from nccl_tuner.vocabulary import (
     mask_of,
 )
 from nccl_tuner.workload import Workload
-from nccl_tuner_service.core.decisions import DecisionCall
+from nccl_tuner_service.core.answers import Call
 from nccl_tuner_service.core.imports import Import
 from nccl_tuner_service.core.operations import ControlChange
-from nccl_tuner_service.records import NO_DECISION, DecisionId, ImportedTime, Reward
+from nccl_tuner_service.records import NO_DECISION, DecisionId, Reward
 
 _PRINTABLE = r"^[^\x00-\x1f\x7f-\x9f]*$"
 _MAX_NAME_CHARACTERS = 256
@@ -99,27 +101,29 @@ class RequestBody(Body):
     allowed: ActionNames | None = Field(None, examples=[["default", "ring/simple", "tree/ll128"]])
     """The `algorithm/protocol` pairs that this cluster can run; `default` is always allowed.
     Left out, it means Ring (and for allreduce, Tree) with LL or Simple, which are safe everywhere."""
+    calls: int = Field(1, strict=True, ge=1, le=MAX_CALLS, examples=[4650])
+    """How many such collectives the job will run before it asks again. Gains are weighted by calls × time."""
 
     def to_context(self) -> Context:
         collective = cast(Collective, self.collective)
         mask = cast(Mask, self.allowed) or mask_of(collective)
-        return Context(collective, self.size_bytes, mask)
+        return Context(collective, self.size_bytes, mask, self.calls)
 
 
-class DecisionsBody(Body):
+class RequestsBody(Body):
     workload: WorkloadBody
     key: Name | None = Field(None, examples=["job-812/epoch-3"])
     """Calls with one workload, key and requests get one answer. Name the launch attempt and the epoch."""
     requests: list[RequestBody] = Field(min_length=1, max_length=MAX_BATCH)
 
-    def to_call(self) -> DecisionCall:
+    def to_call(self, for_plans: bool) -> Call:
         workload = self.workload.to_workload()
         contexts = [request.to_context() for request in self.requests]
-        return DecisionCall(workload, workload.id, self.key, contexts)
+        return Call(workload, workload.id, self.key, contexts, for_plans)
 
 
 class RewardBody(Body):
-    """A decision's id, and exactly one of the other fields."""
+    """The id of a decision or a probe, and exactly one of `busbw`, `algbw`, `time_us` and `outcome`."""
 
     model_config = ConfigDict(json_schema_extra={"examples": [{"id": "<a decision's id>", "busbw": 182.4}]})
 
@@ -131,17 +135,21 @@ class RewardBody(Body):
     time_us: Measurement | None = None
     outcome: Outcome | None = None
     """`not_applied` teaches nothing. `failed` withholds the action from this workload and collective."""
+    default_us: Measurement | None = None
+    """The time of `default`, taken beside this one. Without it, a probe proves nothing."""
 
     @model_validator(mode="after")
     def _says_one_thing(self) -> Self:
         fields = (self.busbw, self.algbw, self.time_us, self.outcome)
         if len(fields) - fields.count(None) != 1:
             raise ValueError("give exactly one of busbw, algbw, time_us and outcome")
+        if self.outcome and self.default_us:
+            raise ValueError("default_us goes with a measurement, and not with an outcome")
         return self
 
     def to_reward(self) -> Reward:
         decision_id = DecisionId.parse(self.id) or NO_DECISION
-        return Reward(decision_id, self.time_us, self.outcome, self.busbw, self.algbw)
+        return Reward(decision_id, self.time_us, self.outcome, self.busbw, self.algbw, self.default_us)
 
 
 class RewardsBody(Body):
@@ -158,6 +166,8 @@ class TimesBody(Body):
     action: ActionName
     times: list[tuple[Size, Measurement]] = Field(min_length=1, examples=[[[1048576, 84.2], [2097152, 131.9]]])
     """Pairs of size_bytes and time_us."""
+    run: Text | None = None
+    """Times with the same label were taken close together, and make one comparison. Only comparisons prove a gain."""
 
 
 class WorkloadTimesBody(Body):
@@ -165,11 +175,16 @@ class WorkloadTimesBody(Body):
     measured: list[TimesBody] = Field(min_length=1)
 
     def to_import(self) -> Import:
-        times = Counter(
-            ImportedTime(Collective(series.collective), size_bytes, Action(series.action), time_us)
-            for series in self.measured
-            for size_bytes, time_us in series.times
-        )
+        runs: dict[str, list[ImportedTime]] = defaultdict(list)
+        for series in self.measured:
+            collective = Collective(series.collective)
+            action = Action(series.action)
+            runs[series.run or ""] += (
+                ImportedTime(collective, size, action, time_us) for size, time_us in series.times
+            )
+        times = Counter(runs.pop("", []))
+        for comparison in runs.values():
+            times.update(pair_up(comparison))
         return Import(self.workload.to_workload(), times)
 
 
@@ -179,7 +194,7 @@ class ImportBody(Body):
 
 class ControlBody(Body):
     control: Control
-    """`freeze` keeps to today's leaders. `pin` runs an action wherever it is allowed. `clear` lifts failures.
+    """`freeze` keeps to what is proven today. `pin` runs an action wherever it is allowed. `clear` lifts failures.
     `off` answers `default`."""
     workload_id: Name | None
     """Null for the whole fleet, which takes `ban`, `unban`, `off` and `on`."""

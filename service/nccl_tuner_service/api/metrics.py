@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from nccl_tuner.vocabulary import Status
 
-_ROUTES = {"/v1/decisions": "decisions", "/v1/rewards": "rewards"}
+_ROUTES = {"/v1/decisions": "decisions", "/v1/plans": "plans", "/v1/rewards": "rewards"}
 _BUCKETS_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 
 
@@ -15,7 +15,9 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.decisions = Counter("tuner_decisions", "Decisions sent, repeats included.", registry=self.registry)
+        self.decisions = Counter(
+            "tuner_decisions", "Decisions and probes sent, repeats included.", registry=self.registry
+        )
         self.load = Gauge(
             "tuner_load", "The share in use of the room for calls. At 1, calls get 503.", registry=self.registry
         )

@@ -10,7 +10,7 @@ from nccl_tuner.errors import InvalidInputError, NotFoundError
 from nccl_tuner_service import records
 from nccl_tuner_service.api.replies import Detail, Event, Events, Export, Log, LoggedDecision, Summaries, Summary
 from nccl_tuner_service.core import export, inspection
-from nccl_tuner_service.core.live import existing, load, named
+from nccl_tuner_service.core.loading import existing, load, named
 from nccl_tuner_service.core.reader import Reader
 from nccl_tuner_service.storage.store import Store
 
@@ -49,9 +49,9 @@ def decisions(store: Store, workload_id: str, key: str | None, after: str | None
 def tables(store: Store, names_or_ids: Sequence[str]) -> Export:
     by_id = {record.id: record for name_or_id in names_or_ids for record in named(store, name_or_id)}
     loaded = [load(store, record) for record in by_id.values()]
-    rows, launch, omissions = export.export(loaded, store.fleet())
+    found = export.export(loaded, store.fleet())
     summaries = [Summary.of(record) for record in by_id.values()]
-    return Export(workloads=summaries, rows=rows, launch=launch, omissions=omissions)
+    return Export(workloads=summaries, **found._asdict())
 
 
 def events(store: Store, workload_id: str | None, limit: int) -> Events:

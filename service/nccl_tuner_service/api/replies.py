@@ -31,6 +31,23 @@ class Decisions(Reply):
     """In the order of the requests."""
 
 
+class Probe(Reply):
+    id: str
+    action: Action
+
+
+class Plan(Reply):
+    run: Action
+    """For the job's real collectives. It is `default` until probes have shown another action to be faster."""
+    probes: list[Probe]
+    """What to time now, each beside `default`, at the request's size. It is empty when none would repay its cost."""
+
+
+class Plans(Reply):
+    plans: list[Plan]
+    """In the order of the requests."""
+
+
 class Result(Reply):
     id: str
     status: Status
@@ -50,6 +67,7 @@ class Summary(Reply):
     policy: PolicySettings
     controls: Controls
     decisions: int
+    """With probes."""
     rewards: int
     since: datetime
     """When the workload was created or last reset. The counts start here."""
@@ -76,11 +94,12 @@ class Summaries(Reply):
 
 class Detail(Summary):
     gain: Gain | None
-    """`default`'s time ÷ the leaders' time − 1, with a 95% interval. Sizes count by their time and their requests."""
+    """`default`'s time ÷ the leaders' time − 1, with a 95% interval. Sizes count by calls × time.
+    Null if it has not been measured."""
     net_gain: float | None
-    """The same for what really ran since the timings last changed, exploring included."""
+    """The same for all that has really run, trials and probes included. Only proven savings count."""
     exploring_cost: float | None
-    """The mean, over all measured runs so far, of time ÷ the best measured action's time − 1."""
+    """All that time ÷ the time with the best proven actions throughout − 1."""
     changes: int
     """How many times the cluster's timings were seen to shift."""
     sizes: list[SizeView]
@@ -106,6 +125,8 @@ class Export(Reply):
     launch: list[LaunchChoice]
     omissions: list[str]
     """Actions that beat `default` and are left out, each with the reason."""
+    unproven: list[str]
+    """Actions that look faster than `default`, each with what it takes to prove that."""
 
 
 class LoggedDecision(Decision):
@@ -115,8 +136,12 @@ class LoggedDecision(Decision):
     collective: Collective
     size_bytes: int
     allowed: list[Action]
+    calls: int
+    probe: bool
+    """Whether it was timed on scratch buffers, for a plan."""
     time_us: float | None
     """The reward, however it was given."""
+    default_us: float | None
     outcome: Outcome | None
 
     @classmethod
@@ -132,6 +157,9 @@ class LoggedDecision(Decision):
             collective=choice.context.collective,
             size_bytes=choice.context.size_bytes,
             allowed=list(choice.context.mask),
+            calls=choice.context.calls,
+            probe=choice.probe,
+            default_us=reward.default_us if reward else None,
             time_us=reward.time_us if reward else None,
             outcome=reward.outcome if reward else None,
         )

@@ -52,15 +52,14 @@ def routes(writer: Writer, reader: Reader) -> APIRouter:
     async def import_measurements(body: ImportBody) -> Imports:
         """Teach workloads from times measured elsewhere: all of them, or none. Repeating the call changes nothing.
 
-        An import never widens what a job allows. Once a workload has rewards, an import only guides its exploring.
+        An import never widens what a job allows, and never outranks what jobs have measured.
         """
         offered = [item.to_import() for item in body.workloads]
         taught = await writer.operate(lambda transaction: imports.teach(transaction, offered))
-        results = []
-        for offer, result in zip(offered, taught, strict=True):
-            record, new = result
-            repeated = offer.times.total() - new
-            results.append(ImportResult(id=record.id, **vars(record.workload), new=new, repeated=repeated))
+        results = [
+            ImportResult(id=each.record.id, **vars(each.record.workload), new=each.new, repeated=each.repeated)
+            for each in taught
+        ]
         return Imports(workloads=results)
 
     @router.get("/export", response_model=Export, responses=missing)

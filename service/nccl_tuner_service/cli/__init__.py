@@ -8,10 +8,22 @@ from typing import Annotated
 import typer
 
 from nccl_tuner.errors import TunerError
-from nccl_tuner_service.cli import calibrate, control, evaluate, export, imports, log, replay, serve, simulate, status
+from nccl_tuner_service.cli import (
+    calibrate,
+    control,
+    demo,
+    evaluate,
+    export,
+    imports,
+    log,
+    replay,
+    serve,
+    simulate,
+    status,
+)
 
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": simulate.demo,
+    "demo": demo.demo,
     "serve": serve.serve,
     "status": status.status,
     "export": export.export,

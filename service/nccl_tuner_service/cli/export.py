@@ -75,7 +75,7 @@ def _table_lines(learned: Export) -> Iterator[str]:
         )
         yield f"# Gain over default: {interval(winner.gain)}"
         yield table.format_row(row)
-    if not learned.rows and not learned.omissions:
+    if not (learned.rows or learned.omissions or learned.unproven):
         yield "# No action has been shown to beat NCCL's own choice."
 
 
@@ -105,3 +105,5 @@ def _source_comments(learned: Export) -> Iterator[str]:
         yield f"# From {json.dumps(identity)}"
     for omission in learned.omissions:
         yield f"# Left out: {omission}."
+    for advice in learned.unproven:
+        yield f"# Not proven: {advice}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -33,6 +34,9 @@ def import_(
     ranks: options.Ranks = None,
     fingerprint: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Repeat it for more.")] = None,
     run: Annotated[list[int] | None, Option(min=1, help="Read only this run of each file, counted from 1.")] = None,
+    together: Annotated[
+        bool, Option("--together", help="These runs were made back to back: count them as one comparison.")
+    ] = False,
     dataset: options.Dataset = None,
     report: options.Report = None,
     as_json: options.JsonFlag = False,
@@ -52,7 +56,7 @@ def import_(
         return
 
     sources.note_unusable(measurements)
-    lessons = _lessons(measurements, workload, parsed_fingerprint)
+    lessons = _lessons(measurements, workload, parsed_fingerprint, together)
     if not lessons:
         raise InvalidInputError("no time is of a single action, so there is nothing to teach; --headroom shows them")
     with Client(url, timeout=120) as client:
@@ -83,7 +87,9 @@ def _only_look(measurements: Sequence[Measurement], headroom: bool, as_json: boo
         write_csv(measurements, sys.stdout)
 
 
-def _lessons(measurements: Sequence[Measurement], name: str, fingerprint: dict[str, str]) -> dict[Workload, list[Time]]:
+def _lessons(
+    measurements: Sequence[Measurement], name: str, fingerprint: dict[str, str], together: bool
+) -> dict[Workload, list[Time]]:
     """A copy of a file adds nothing: of equal times, as many count as there are differently named runs with them."""
     lessons = defaultdict(list)
     seen = set()
@@ -96,8 +102,18 @@ def _lessons(measurements: Sequence[Measurement], name: str, fingerprint: dict[s
         identity = (workload, time, measurement.run)
         if identity not in seen:
             seen.add(identity)
-            lessons[workload].append(time)
+            lessons[workload].append(time._replace(run=_label(measurement, together)))
     return lessons
+
+
+def _label(measurement: Measurement, together: bool) -> str | None:
+    """Equal labels make a comparison. Each log is its own dataset, so two logs' first runs are not one."""
+    if together:
+        return "together"
+    if not measurement.run:
+        return None
+    # A hash, since only shapes, sizes, actions and times may leave the machine.
+    return hashlib.blake2b(ascii((measurement.dataset, measurement.run)).encode(), digest_size=6).hexdigest()
 
 
 def _describe(measurements: Sequence[Measurement], workloads: Sequence[Taught]) -> Iterator[Block]:

@@ -3,13 +3,13 @@
 import sys
 from collections import OrderedDict
 
-from nccl_tuner_service.core.live import LoadedWorkload
+from nccl_tuner_service.core.loading import LoadedWorkload
 
 CACHE_BYTES = 600 * 10**6
 
 # About what each part of a loaded workload takes.
 _WORKLOAD_BYTES = 6000
-_BUCKET_BYTES = 3800
+_SITE_BYTES = 3800
 _DECISION_BYTES = 400
 _RULE_BYTES = 500
 
@@ -43,11 +43,11 @@ class Cache:
 def _estimated_bytes(loaded: LoadedWorkload) -> int:
     controls = loaded.record.controls
     fingerprint = loaded.record.workload.fingerprint
-    buckets = sum(len(series.buckets) for series in loaded.policy.evidence.values())
+    sites = sum(len(series.sites) for series in loaded.policy.evidence.values())
     rules = len(controls.pins) + len(controls.bans) + len(controls.frozen or ())
     return (
         _WORKLOAD_BYTES
-        + _BUCKET_BYTES * buckets
+        + _SITE_BYTES * sites
         + _DECISION_BYTES * len(loaded.awaiting_reward)
         + _RULE_BYTES * rules
         + sum(map(sys.getsizeof, [*fingerprint.keys(), *fingerprint.values()]))

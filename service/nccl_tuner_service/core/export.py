@@ -1,21 +1,22 @@
-"""What a job with no service should run: only what has been shown to beat `default`."""
+"""What a job with no service should run: only what has been proven to beat `default`."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import groupby, product
+from itertools import permutations
+from typing import NamedTuple
 
 from nccl_tuner.context import Context
 from nccl_tuner.errors import InvalidInputError
-from nccl_tuner.learning.evidence.appraisal import Appraisal, Gain, gain
-from nccl_tuner.vocabulary import Action, Collective, Mask, Protocol, mask_of
+from nccl_tuner.learning.evidence import gains
+from nccl_tuner.learning.evidence.gains import Gain
+from nccl_tuner.learning.evidence.proof import LEAST_COMPARISONS, LEAST_GAIN
+from nccl_tuner.vocabulary import Action, Collective, Protocol, mask_of
 from nccl_tuner.workload import Workload
 from nccl_tuner_service.controls import Controls, apply_controls
-from nccl_tuner_service.core.live import LoadedWorkload
+from nccl_tuner_service.core.claims import Claims, Verdict, claims_of
+from nccl_tuner_service.core.loading import LoadedWorkload
 
-LEAST_GAIN = 0.005  # The whole 95% interval must lie above this.
-_NOT_ALLOWED = "it is not in a job's latest `allowed` there, and only a job can tell that it is safe"
+PROMISING = 0.02  # An action that is not proven is mentioned if it looks at least this much faster.
 
 
 @dataclass
@@ -41,127 +42,145 @@ class LaunchChoice:
     gain: Gain
 
 
-class Evidence:
-    """One workload's measurements of one collective."""
-
-    def __init__(self, loaded: LoadedWorkload, collective: Collective, fleet: Controls) -> None:
-        self.record, self.collective = loaded.record, collective
-        self.appraisal = Appraisal(loaded.policy.evidence[collective])
-        measured = (index for index, bucket in sorted(self.appraisal.series.buckets.items()) if bucket.cells)
-        self.masks = {index: _mask(loaded, collective, index, fleet) for index in measured}
-
-    @cached_property
-    def winners(self) -> dict[int, Action]:
-        """In each bucket, the fastest of the actions that were run there and surely beat `default`."""
-        usable = {index: [a for a in proven if a in self.masks[index]] for index, proven in self._proven.items()}
-        return {index: actions[0] for index, actions in usable.items() if actions}
-
-    @cached_property
-    def _proven(self) -> dict[int, list[Action]]:
-        """The fastest first."""
-        proven = {}
-        for index in self.masks:
-            gains = {a: gain(self.appraisal.share({index: a})) for a in self.appraisal.series.buckets[index].cells}
-            proven[index] = sorted((a for a in gains if gains[a].low > LEAST_GAIN), key=lambda a: -gains[a].estimate)
-        return proven
-
-    def omissions(self) -> Iterator[str]:
-        """Why a winner is missing, so that nobody takes its absence for a lack of gain."""
-        for index, proven in self._proven.items():
-            if proven and proven[0] not in self.masks[index]:
-                allowed = self.appraisal.series.buckets[index].latest_mask(self.collective)
-                why = "an operator's control or a failure overrules it" if proven[0] in allowed else _NOT_ALLOWED
-                yield f"{proven[0]} is faster for {self.collective} at some sizes, but {why}"
-
-    def rows(self) -> Iterator[Row]:
-        shape = self.record.id, self.collective, self.record.workload.nodes, self.record.workload.ranks
-        for action, run in groupby(range(max(self.masks) + 1), key=self.winners.get):
-            if action:
-                table = dict.fromkeys(run, action)
-                bounds = _start(min(table)), _start(max(table) + 1) - 1
-                yield Row(*shape, *bounds, action, gain(self.appraisal.share(table)))
+class Tables(NamedTuple):
+    rows: list[Row]
+    launch: list[LaunchChoice]
+    omissions: list[str]
+    unproven: list[str]
 
 
-def export(workloads: Sequence[LoadedWorkload], fleet: Controls) -> tuple[list[Row], list[LaunchChoice], list[str]]:
-    found = [
-        Evidence(loaded, collective, fleet)
-        for collective in Collective
-        for loaded in workloads
-        if _has(loaded, collective)
-    ]
-    _refuse_rivals(found, workloads, fleet)
-    omissions = dict.fromkeys(omission for evidence in found for omission in evidence.omissions())
-    return (
-        [row for evidence in found for row in evidence.rows()],
-        _launch_choices(found, workloads, fleet),
-        list(omissions),
+def export(workloads: Sequence[LoadedWorkload], fleet: Controls) -> Tables:
+    _refuse_rivals(workloads, fleet)
+    found = [claims for loaded in workloads for claims in claims_of(loaded, fleet)]
+    found.sort(key=lambda claims: list(Collective).index(claims.collective))
+    return Tables(
+        rows=[row for claims in found for row in _rows(claims)],
+        launch=_launch_choices(found, [fleet, *(loaded.record.controls for loaded in workloads)]),
+        omissions=list(dict.fromkeys(reason for claims in found for reason in _omissions(claims))),
+        unproven=list(dict.fromkeys(advice for claims in found for advice in _unproven(claims))),
     )
 
 
-def _has(loaded: LoadedWorkload, collective: Collective) -> bool:
-    series = loaded.policy.evidence.get(collective)
-    return series is not None and any(bucket.cells for bucket in series.buckets.values())
+def _rows(claims: Claims) -> Iterator[Row]:
+    """Spans that touch and have one winner make one row."""
+    runs: list[tuple[Action, list[Verdict]]] = []
+    for verdict in claims.verdicts:
+        if verdict.winner is None:
+            continue
+        action, verdicts = runs[-1] if runs else (None, [])
+        if action is verdict.winner and verdicts[-1].span.max_bytes + 1 == verdict.span.min_bytes:
+            verdicts.append(verdict)
+        else:
+            runs.append((verdict.winner, [verdict]))
+
+    workload = claims.record.workload
+    for action, verdicts in runs:
+        yield Row(
+            workload_id=claims.record.id,
+            collective=claims.collective,
+            nodes=workload.nodes,
+            ranks=workload.ranks,
+            min_bytes=verdicts[0].span.min_bytes,
+            max_bytes=verdicts[-1].span.max_bytes,
+            action=action,
+            gain=gains.gain(gains.share(claims.series, each.span.site, each.proven[action]) for each in verdicts),
+        )
 
 
-def _mask(loaded: LoadedWorkload, collective: Collective, index: int, fleet: Controls) -> Mask:
-    context, imposed = loaded.ruling(collective, index, fleet)
-    return mask_of(collective, [imposed]) if imposed else context.mask
+def _omissions(claims: Claims) -> Iterator[str]:
+    """Why a proven winner is missing, so that nobody takes its absence for a lack of gain."""
+    for verdict in claims.verdicts:
+        fastest = next(iter(verdict.proven), None)
+        if fastest is verdict.winner:
+            continue
+        if fastest in verdict.span.offered:
+            reason = "an operator's control or a failure overrules it"
+        else:
+            reason = "it is not in a job's latest `allowed` there"
+        yield f"{fastest} is faster for {claims.collective} at some sizes, but {reason}"
 
 
-def _start(index: int) -> int:
-    """The least size in a bucket: the first whole number over 2^(index − ½)."""
-    return math.isqrt(4**index // 2) + 1
+def _unproven(claims: Claims) -> Iterator[str]:
+    """What to measure to get a row that is still missing."""
+    for verdict in claims.verdicts:
+        times_us = claims.series.times_us(verdict.span.site)
+        if verdict.winner or Action.DEFAULT not in times_us:
+            continue
+        fastest = min((action for action in times_us if action in verdict.usable), key=times_us.__getitem__)
+        if times_us[fastest] * (1 + PROMISING) < times_us[Action.DEFAULT]:
+            yield (
+                f"{fastest} looks faster for {claims.collective} at some sizes, but needs more times taken beside "
+                f"default's: at least {LEAST_COMPARISONS}, and more if they are noisy"
+            )
 
 
-def _asked(loaded: LoadedWorkload, collective: Collective) -> list[int]:
-    """The buckets in use, measured or not."""
-    series = loaded.policy.evidence.get(collective)
-    return [index for index, bucket in series.buckets.items() if bucket.known()] if series else []
-
-
-def _refuse_rivals(found: Sequence[Evidence], workloads: Sequence[LoadedWorkload], fleet: Controls) -> None:
+def _refuse_rivals(workloads: Sequence[LoadedWorkload], fleet: Controls) -> None:
     """A row knows only nodes and ranks, so it would also govern another workload of that shape."""
-
-    def objects(other: LoadedWorkload, collective: Collective, index: int, action: Action) -> bool:
-        left = apply_controls(
-            Context(collective, 2**index, mask_of(collective, [action])), other.record.controls, fleet
-        ).context
-        return index in _asked(other, collective) or action not in left.mask
-
     rivals: dict[str, Workload] = {}
-    for evidence, other in product(found, workloads):
-        pair = {record.id: record.workload for record in (evidence.record, other.record)}
-        alike = len(pair) == 2 and len({(workload.nodes, workload.ranks) for workload in pair.values()}) == 1
-        if alike and any(objects(other, evidence.collective, *won) for won in evidence.winners.items()):
-            rivals |= pair
+    for one, other in permutations(workloads, 2):
+        first = one.record.workload
+        second = other.record.workload
+        if (first.nodes, first.ranks) != (second.nodes, second.ranks):
+            continue
+        if any(_objects(other, claims, fleet) for claims in claims_of(one, fleet)):
+            rivals |= {one.record.id: first, other.record.id: second}
     if rivals:
         listed = "; ".join(
-            f"{id_} ({w.name}, nodes={w.nodes}, ranks={w.ranks}, fingerprint={dict(w.fingerprint)})"
-            for id_, w in rivals.items()
+            f"{id_} ({each.name}, nodes={each.nodes}, ranks={each.ranks}, fingerprint={dict(each.fingerprint)})"
+            for id_, each in rivals.items()
         )
         raise InvalidInputError(f"these workloads would claim the same rows, so choose by id: {listed}")
 
 
-def _launch_choices(
-    found: Sequence[Evidence], workloads: Sequence[LoadedWorkload], fleet: Controls
-) -> list[LaunchChoice]:
+def _objects(other: LoadedWorkload, claims: Claims, fleet: Controls) -> bool:
+    """Whether the other workload uses a size that these claims have a winner for, or withholds that winner."""
+    series = other.policy.evidence.get(claims.collective)
+    for verdict in claims.verdicts:
+        if verdict.winner is None:
+            continue
+        octave = series.octaves.get(verdict.span.octave) if series else None
+        if series and octave and any(series.sites[size_bytes].known() for size_bytes in octave.sites):
+            return True
+        context = Context(claims.collective, verdict.span.site.size_bytes, (Action.DEFAULT, verdict.winner))
+        if verdict.winner not in apply_controls(context, other.record.controls, fleet).context.mask:
+            return True
+    return False
+
+
+def _launch_choices(found: Sequence[Claims], controls: Sequence[Controls]) -> list[LaunchChoice]:
     """The variables govern every communicator and datatype with no fallback, so only pairs that are safe everywhere
     will do. They also turn LL128 off for all collectives, so none that might be using it may go without a choice."""
     choices = []
-    for collective, group in groupby(found, key=lambda evidence: evidence.collective):
-        alike = list(group)
-        masks = [
-            _mask(loaded, collective, index, fleet) for loaded in workloads for index in _asked(loaded, collective)
-        ]
-        controls = [fleet, *(loaded.record.controls for loaded in workloads)]
-        withheld = {r.action for c in controls for r in c.bans + c.failed if r.collective in (None, collective)}
-        ran = {a for e in alike for bucket in e.appraisal.series.buckets.values() for a in bucket.cells}
-        options = [
-            LaunchChoice(collective, action, gain(*(e.appraisal.share(dict.fromkeys(e.masks, action)) for e in alike)))
-            for action in ran.intersection(mask_of(collective), *masks) - withheld
-        ]
-        if proven := [option for option in options if option.gain.low > LEAST_GAIN]:
+    for collective in Collective:
+        alike = [claims for claims in found if claims.collective is collective]
+        verdicts = [verdict for claims in alike for verdict in claims.verdicts]
+        rules = [rule for each in controls for rule in each.bans + each.failed]
+        withheld = {rule.action for rule in rules if rule.collective in (None, collective)}
+        safe = set(mask_of(collective)).intersection(*(verdict.usable for verdict in verdicts)) - withheld
+
+        options = [_everywhere(alike, action) for action in sorted(safe)] if verdicts else []
+        proven = [option for option in options if option and option.gain.low > LEAST_GAIN]
+        if proven:
             choices.append(max(proven, key=lambda option: option.gain.estimate))
-        elif any(action.protocol is Protocol.LL128 for mask in masks for action in mask):
+        elif any(_may_use_ll128(verdict) for verdict in verdicts):
             return []
     return choices
+
+
+def _everywhere(alike: Sequence[Claims], action: Action) -> LaunchChoice | None:
+    """None unless the action has been compared with `default` at every size in use."""
+    shares = []
+    for claims in alike:
+        for site in claims.series.sites.values():
+            advantage = claims.proof.advantage(site, action)
+            if advantage:
+                shares.append(gains.share(claims.series, site, advantage))
+            elif site.known():
+                return None
+    return LaunchChoice(alike[0].collective, action, gains.gain(shares))
+
+
+def _may_use_ll128(verdict: Verdict) -> bool:
+    site = verdict.span.site
+    seen = site.offered.mask if site.offered else site.present.cells
+    return any(action.protocol is Protocol.LL128 for action in seen)

@@ -1,25 +1,37 @@
-"""What a workload has measured and learned, in terms fit to show."""
+"""What a workload has measured and learned, in terms fit to show. What has not been measured is None."""
 
 import math
 from dataclasses import dataclass
 
 from nccl_tuner.bandwidth import algbw_from_time, bus_factor
-from nccl_tuner.learning.evidence.appraisal import Appraisal, Gain, gain, net_gain
-from nccl_tuner.vocabulary import ACTIONS, Action, Collective
-from nccl_tuner_service.controls import Controls, Ruling
-from nccl_tuner_service.core.live import LoadedWorkload
+from nccl_tuner.context import Context
+from nccl_tuner.learning.evidence import gains
+from nccl_tuner.learning.evidence.gains import Gain
+from nccl_tuner.learning.evidence.proof import LEAST_COMPARISONS, Advantage, Proof
+from nccl_tuner.learning.evidence.site import Site
+from nccl_tuner.vocabulary import ACTIONS, Action, Collective, mask_of
+from nccl_tuner_service.controls import Controls, apply_controls
+from nccl_tuner_service.core.loading import LoadedWorkload
+
+NEAR_TIE = 0.01  # A leader is settled only if no other action looks faster by more than this.
+RULED_OUT = 0.05  # `default` is settled once no other action can be faster by this much.
+NO_GAIN = Gain(0.0, 0.0, 0.0)
 
 
 @dataclass
 class ActionView:
-    """One action at one size. The measurements are recent means without stalls, or null if there are none."""
+    """One action at one size. The measurements are recent means, or null if there are none. Stalls count only if they
+    follow this action."""
 
     action: Action
     preference: float | None
     """Null if the action is not allowed at present."""
     probability: float
     decisions: int
+    """With probes."""
     rewards: int
+    comparisons: int
+    """How many recent times of it were taken beside one of `default`."""
     time_us: float | None
     algbw: float | None
     busbw: float | None
@@ -27,12 +39,14 @@ class ActionView:
 
 @dataclass
 class SizeView:
-    """The sizes nearest to one power of two, under their latest `allowed`."""
+    """One size, with any near it that never recur, under its latest `allowed`."""
 
     collective: Collective
     size_bytes: int
+    calls: int
+    """How many real collectives all of its requests have stood for."""
     leader: Action
-    """The best action so far, or the one that a control imposes."""
+    """The best action so far, or the one that a control imposes. It is a bet until it is settled."""
     settled: bool
     gain: Gain | None
     actions: list[ActionView]
@@ -47,76 +61,119 @@ class Findings:
     sizes: list[SizeView]
 
 
+class _Standing:
+    """How the leader stands at one site."""
+
+    def __init__(
+        self, loaded: LoadedWorkload, fleet: Controls, collective: Collective, proof: Proof, site: Site
+    ) -> None:
+        self.loaded = loaded
+        self.proof = proof
+        self.site = site
+        if site.offered:
+            mask = site.offered.mask
+        elif site.demands:
+            mask = site.demands[-1].mask
+        else:
+            mask = mask_of(collective, [*mask_of(collective), *site.present.cells])
+        ruling = apply_controls(Context(collective, site.typical_size(), mask), loaded.record.controls, fleet)
+        self.context = ruling.context
+        self.imposed = ruling.action
+        self.leader = ruling.action or loaded.policy.leader(ruling.context)
+        self.advantage = proof.advantage(site, self.leader)
+
+    def share(self) -> gains.Share:
+        return gains.share(self.proof.series, self.site, self.advantage)
+
+    def gain(self) -> Gain | None:
+        if self.advantage:
+            return gains.gain([self.share()])
+        return NO_GAIN if self.settled() else None
+
+    def settled(self) -> bool:
+        rivals = [action for action in self.context.mask if action not in (Action.DEFAULT, self.leader)]
+        advantages = [self.proof.advantage(self.site, action) for action in rivals]
+        if self.leader is Action.DEFAULT:
+            return bool(rivals) and all(map(_is_ruled_out, advantages))
+        if not self.advantage or not self.advantage.proven:
+            return False
+        return all(other.estimate < self.advantage.estimate + NEAR_TIE for other in advantages if other)
+
+
 def inspect(loaded: LoadedWorkload, fleet: Controls) -> Findings:
-    appraisals, all_series = _appraisals(loaded), loaded.policy.evidence.values()
-    sizes = [
-        _size(loaded, fleet, collective, appraisal, index)
-        for collective, appraisal in appraisals.items()
-        for index, bucket in sorted(appraisal.series.buckets.items())
-        if bucket.known()
-    ]
-    runs = sum(action.rewards for size in sizes for action in size.actions)
+    standings = _standings(loaded, fleet)
+    all_series = loaded.policy.evidence.values()
+    account = gains.lifetime(all_series)
     return Findings(
-        gain=overall_gain(loaded, fleet, appraisals),
-        net_gain=net_gain(*appraisals.values()),
-        exploring_cost=sum(series.time_lost() for series in all_series) / runs if runs else None,
+        gain=_overall_gain(standings),
+        net_gain=account.untuned_us / account.spent_us - 1 if account else None,
+        exploring_cost=account.spent_us / account.best_us - 1 if account else None,
         changes=sum(series.changes for series in all_series),
-        sizes=sizes,
+        sizes=[_size_view(standing) for standing in standings],
     )
 
 
-def overall_gain(
-    loaded: LoadedWorkload, fleet: Controls, appraisals: dict[Collective, Appraisal] | None = None
-) -> Gain | None:
-    shares = []
-    for collective, appraisal in (appraisals or _appraisals(loaded)).items():
-        measured = (index for index, bucket in sorted(appraisal.series.buckets.items()) if bucket.cells)
-        leaders = {index: _leader(loaded, loaded.ruling(collective, index, fleet)) for index in measured}
-        if known := {index: leader for index, leader in leaders.items() if leader in appraisal.belief.actions}:
-            shares.append(appraisal.share(known))
-    return gain(*shares) if shares else None
+def overall_gain(loaded: LoadedWorkload, fleet: Controls) -> Gain | None:
+    return _overall_gain(_standings(loaded, fleet))
 
 
-def _appraisals(loaded: LoadedWorkload) -> dict[Collective, Appraisal]:
-    return {c: Appraisal(series) for c in Collective if (series := loaded.policy.evidence.get(c))}
+def _standings(loaded: LoadedWorkload, fleet: Controls) -> list[_Standing]:
+    loaded.policy.refresh()
+    standings = []
+    for collective in Collective:
+        series = loaded.policy.evidence.get(collective)
+        if series:
+            proof = Proof(series)
+            sites = [site for _, site in sorted(series.sites.items()) if site.known()]
+            standings += [_Standing(loaded, fleet, collective, proof, site) for site in sites]
+    return standings
 
 
-def _leader(loaded: LoadedWorkload, ruling: Ruling) -> Action:
-    return ruling.action or loaded.policy.leader(ruling.context)
+def _overall_gain(standings: list[_Standing]) -> Gain | None:
+    if any(standing.advantage for standing in standings):
+        return gains.gain(standing.share() for standing in standings)
+    return NO_GAIN if standings and all(standing.settled() for standing in standings) else None
 
 
-def _size(
-    loaded: LoadedWorkload, fleet: Controls, collective: Collective, appraisal: Appraisal, index: int
-) -> SizeView:
-    policy, bucket = loaded.policy, appraisal.series.buckets[index]
-    context, imposed = ruling = loaded.ruling(collective, index, fleet)
+def _is_ruled_out(advantage: Advantage | None) -> bool:
+    return advantage is not None and advantage.comparisons >= LEAST_COMPARISONS and advantage.high < RULED_OUT
+
+
+def _size_view(standing: _Standing) -> SizeView:
+    policy = standing.loaded.policy
+    context = standing.context
+    site = standing.site
+    series = standing.proof.series
     preferences = dict(zip(context.mask, policy.preferences(context), strict=True))
-    probabilities = dict(zip(context.mask, policy.probabilities(context), strict=True))
-    probabilities = {imposed: 1.0} if imposed else probabilities
-    estimates = appraisal.series.estimates(bucket, bucket.cells)
-
-    drawn = {action for action, tally in bucket.tallies.items() if tally.decisions or action in estimates}
+    if standing.imposed:
+        probabilities = {standing.imposed: 1.0}
+    else:
+        probabilities = dict(zip(context.mask, policy.probabilities(context), strict=True))
+    times_us = {action: time_us * math.exp(series.level.value) for action, time_us in series.times_us(site).items()}
+    to_bus = bus_factor(context.collective, standing.loaded.record.workload.ranks)
 
     def view(action: Action) -> ActionView:
-        time_us = math.exp(estimates[action][0]) if action in estimates else None
+        time_us = times_us.get(action)
         algbw = time_us and algbw_from_time(context.size_bytes, time_us)
         return ActionView(
             action=action,
             preference=preferences.get(action),
             probability=probabilities.get(action, 0.0),
-            decisions=bucket.tally(action).decisions,
-            rewards=bucket.tally(action).rewards,
+            decisions=site.tally(action).decisions,
+            rewards=site.tally(action).rewards,
+            comparisons=len(site.present.comparisons.get(action, ())),
             time_us=time_us,
             algbw=algbw,
-            busbw=algbw and algbw * bus_factor(collective, loaded.record.workload.ranks),
+            busbw=algbw and algbw * to_bus,
         )
 
-    leader = _leader(loaded, ruling)
+    listed = {*preferences, *times_us, *(action for action, tally in site.tallies.items() if tally.decisions)}
     return SizeView(
-        collective=collective,
+        collective=context.collective,
         size_bytes=context.size_bytes,
-        leader=leader,
-        settled=appraisal.settled(index, leader, context.mask),
-        gain=gain(appraisal.share({index: leader})) if bucket.cells and leader in appraisal.belief.actions else None,
-        actions=[view(action) for action in ACTIONS if action in preferences or action in drawn],
+        calls=site.calls,
+        leader=standing.leader,
+        settled=standing.settled(),
+        gain=standing.gain(),
+        actions=[view(action) for action in ACTIONS if action in listed],
     )

@@ -9,7 +9,8 @@ from nccl_tuner.learning.policies import DefaultSettings, PolicySettings
 from nccl_tuner.vocabulary import Action, Collective, Control
 from nccl_tuner.workload import Workload
 from nccl_tuner_service.controls import Controls, Rule, nearest_power_of_two
-from nccl_tuner_service.core.live import LoadedWorkload
+from nccl_tuner_service.core.claims import proven_leaders
+from nccl_tuner_service.core.loading import LoadedWorkload
 from nccl_tuner_service.core.transaction import Transaction
 from nccl_tuner_service.records import WorkloadRecord
 
@@ -53,9 +54,7 @@ def set_policy(transaction: Transaction, workload: Workload, settings: PolicySet
     """A new policy starts with the old one's measurements. The same settings again change nothing."""
     loaded = transaction.find_or_create(workload)
     if settings != loaded.record.settings:
-        policy = policies.create(settings)
-        policy.evidence = loaded.policy.evidence
-        loaded.policy = policy
+        loaded.policy = policies.create(settings, loaded.policy.evidence)
         loaded.record.settings = settings
         transaction.note(loaded, "policy", **settings.model_dump())
         transaction.snapshot(loaded)
@@ -63,14 +62,14 @@ def set_policy(transaction: Transaction, workload: Workload, settings: PolicySet
 
 
 def reset(transaction: Transaction, workload_id: str) -> WorkloadRecord:
-    loaded = transaction.find_to_forget(workload_id)
+    loaded = transaction.find(workload_id)
     _forget(transaction, loaded, "reset")
     return loaded.record
 
 
 def delete(transaction: Transaction, workload_id: str) -> WorkloadRecord:
     """The row stays, marked as deleted, so that the workload's stamps keep rising if it comes back."""
-    loaded = transaction.find_to_forget(workload_id)
+    loaded = transaction.find(workload_id)
     loaded.record.settings = DefaultSettings()
     loaded.record.controls = Controls()
     loaded.record.deleted = True
@@ -113,7 +112,7 @@ def _change_workload(transaction: Transaction, loaded: LoadedWorkload, change: C
     before = loaded.record.controls
     after = _changed(before, change)
     if change.control is Control.FREEZE and before.frozen is None:
-        after.frozen = _leaders(loaded, transaction.fleet)
+        after.frozen = list(proven_leaders(loaded, transaction.fleet))
     if after != before:
         loaded.record.controls = after
         transaction.note(loaded, change.control, **change.arguments())
@@ -122,7 +121,7 @@ def _change_workload(transaction: Transaction, loaded: LoadedWorkload, change: C
 
 
 def _changed(before: Controls, change: ControlChange) -> Controls:
-    """A copy with the change made. A freeze needs the policy, and is left to the caller."""
+    """A copy with the change made. A freeze needs the evidence, and is left to the caller."""
     after = before.model_copy()
     match change.control:
         case Control.UNFREEZE:
@@ -147,18 +146,6 @@ def _changed(before: Controls, change: ControlChange) -> Controls:
     return after
 
 
-def _leaders(loaded: LoadedWorkload, fleet: Controls) -> list[Rule]:
-    """A rule for each measured bucket in which something other than `default` leads."""
-    leaders = []
-    for collective, series in loaded.policy.evidence.items():
-        measured = sorted(index for index, bucket in series.buckets.items() if bucket.cells)
-        for index in measured:
-            leader = loaded.policy.leader(loaded.ruling(collective, index, fleet).context)
-            if leader is not Action.DEFAULT:
-                leaders.append(Rule(action=leader, collective=collective, size_bytes=2**index))
-    return leaders
-
-
 def _forget(transaction: Transaction, loaded: LoadedWorkload, event: str) -> None:
     record = loaded.record
     loaded.policy = policies.create(record.settings)
@@ -168,4 +155,4 @@ def _forget(transaction: Transaction, loaded: LoadedWorkload, event: str) -> Non
     record.since = record.version  # The event's stamp.
     record.decisions = 0
     record.rewards = 0
-    transaction.snapshot(loaded)
+    transaction.summarise(loaded)

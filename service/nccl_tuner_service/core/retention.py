@@ -1,4 +1,4 @@
-"""Removes old decisions from the log. What was learned from them is in the policy's snapshot."""
+"""Removes old decisions from the log. What was learned from them is in the workload's summary."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ async def keep_pruning(writer: Writer, reader: Reader, keep_days: float) -> None
         before = now() - round(keep_days * DAY)
         removed = 0
         with _logging_failure():
-            for workload_id in await reader.run(Store.with_decisions_before, before):
+            for workload_id in await reader.run(Store.with_log_before, before):
                 with _logging_failure():
                     removed += await _prune_workload(writer, workload_id, before)
         if removed:
@@ -55,8 +55,8 @@ async def _prune_workload(writer: Writer, workload_id: str, before: Stamp) -> in
 def _take_turn(transaction: Transaction, workload_id: str, before: Stamp) -> int:
     store = transaction.store
     transaction.take([workload_id])
-    saved = store.snapshot(workload_id)
-    if store.tail_reaches_before(workload_id, saved.version, before):
-        transaction.snapshot(transaction.taken[workload_id])
+    saved = store.summary(workload_id)
+    if saved is None or store.tail_reaches_before(workload_id, saved.version, before):
+        transaction.summarise(transaction.taken[workload_id])
     store.prune_changes(workload_id, before)
     return store.prune_log(workload_id, before, DECISIONS_PER_TURN)

@@ -9,7 +9,7 @@ from nccl_tuner.bandwidth import bus_factor, time_from_algbw
 from nccl_tuner.context import Choice, Context
 from nccl_tuner.vocabulary import Action, Outcome, Status
 from nccl_tuner_service.controls import Rule
-from nccl_tuner_service.core.live import LoadedWorkload
+from nccl_tuner_service.core.loading import LoadedWorkload
 from nccl_tuner_service.core.transaction import Transaction
 from nccl_tuner_service.limits import EXPIRY_DAYS
 from nccl_tuner_service.records import DAY, DecisionId, LoggedDecision, Reward, Stamp
@@ -21,7 +21,7 @@ def apply_rewards(transaction: Transaction, calls: Sequence[Sequence[Reward]]) -
     expiry = transaction.now - EXPIRY_DAYS * DAY
     applied: list[Reward] = []
 
-    def apply(reward: Reward) -> Status:
+    def admit(reward: Reward, admitted: dict[str, list[LoggedDecision]]) -> Status:
         decision_id = reward.decision_id
         loaded = transaction.active(decision_id.workload_id)
         if loaded is None:
@@ -40,12 +40,17 @@ def apply_rewards(transaction: Transaction, calls: Sequence[Sequence[Reward]]) -
             return Status.EXPIRED
 
         time_us = _time_us(reward, decision.choice.context, loaded.record.workload.ranks)
-        _learn(transaction, loaded, decision.choice, time_us)
-        decision.reward = Reward(decision_id, time_us, reward.outcome, stamp=transaction.stamp(loaded))
+        decision.reward = Reward(decision_id, time_us, reward.outcome, default_us=reward.default_us)
         applied.append(decision.reward)
+        admitted[decision_id.workload_id].append(decision)
         return Status.APPLIED
 
-    statuses = [[apply(reward) for reward in call] for call in calls]
+    statuses = []
+    for call in calls:
+        admitted: dict[str, list[LoggedDecision]] = defaultdict(list)
+        statuses.append([admit(reward, admitted) for reward in call])
+        for workload_id, rewarded in admitted.items():
+            _learn(transaction, transaction.taken[workload_id], rewarded)
     transaction.store.add_rewards(applied)
     return statuses
 
@@ -79,22 +84,30 @@ def _time_us(reward: Reward, context: Context, ranks: int) -> float | None:
     return reward.time_us
 
 
-def _learn(transaction: Transaction, loaded: LoadedWorkload, choice: Choice, time_us: float | None) -> None:
-    """Also records an event if this time shows the policy that the cluster's timings have shifted."""
-    context = choice.context
-    series = loaded.policy.series(context.collective)
-    changes_before = series.changes
-    loaded.policy.learn(choice, time_us)
-    loaded.record.rewards += 1
-    if series.changes != changes_before:
-        transaction.note(
-            loaded,
-            "change",
-            collective=context.collective,
-            size_bytes=context.size_bytes,
-            action=choice.action,
-            time_factor=float(f"{math.exp(series.shift):.3g}"),
-        )
+def _learn(transaction: Transaction, loaded: LoadedWorkload, rewarded: Sequence[LoggedDecision]) -> None:
+    """Stamps one call's rewards for one workload. Also records an event if they show that its timings have shifted."""
+    first = transaction.stamp(loaded, len(rewarded))
+    for position, decision in enumerate(rewarded):
+        if decision.reward:
+            decision.reward.stamp = first + position
+            decision.reward.position = position
+    loaded.record.rewards += len(rewarded)
+
+    evidence = loaded.policy.evidence
+    changes_before = {collective: series.changes for collective, series in evidence.items()}
+    loaded.learn(rewarded)
+    for collective, series in evidence.items():
+        herald = series.herald
+        if herald and series.changes != changes_before.get(collective, 0):
+            factor = float(f"{math.exp(herald.shift):.3g}")
+            transaction.note(
+                loaded,
+                "change",
+                collective=collective,
+                size_bytes=herald.site,
+                action=herald.action,
+                time_factor=factor,
+            )
 
 
 def _withhold(transaction: Transaction, loaded: LoadedWorkload, choice: Choice) -> None:

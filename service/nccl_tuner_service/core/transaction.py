@@ -6,14 +6,16 @@ from functools import cached_property
 
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.learning import policies
+from nccl_tuner.learning.evidence import summary
 from nccl_tuner.workload import Workload
 from nccl_tuner_service.controls import Controls
 from nccl_tuner_service.core.cache import Cache
-from nccl_tuner_service.core.live import REPLAY_SECONDS_PER_ROW, DamagedError, LoadedWorkload, existing, load
-from nccl_tuner_service.records import FLEET, Event, Snapshot, Stamp, WorkloadRecord, now
+from nccl_tuner_service.core.loading import REPLAY_SECONDS_PER_ROW, LoadedWorkload, existing, load
+from nccl_tuner_service.records import FLEET, Event, SavedSummary, Snapshot, Stamp, WorkloadRecord, now
 from nccl_tuner_service.storage.store import Store
 
 LONGEST_TAIL_SECONDS = 0.004  # Then a snapshot is taken. It costs a tenth of this, and keeps every load short.
+SNAPSHOTS_BETWEEN_SUMMARIES = 6  # A rebuild replays the log since the last summary.
 
 
 @dataclass
@@ -75,15 +77,6 @@ class Transaction:
         existing(self.store, workload_id)
         return self.taken[workload_id]
 
-    def find_to_forget(self, workload_id: str) -> LoadedWorkload:
-        """Also one whose policy is damaged, which then gets a new policy."""
-        try:
-            return self.find(workload_id)
-        except DamagedError:
-            record = existing(self.store, workload_id)
-            self.taken[workload_id] = LoadedWorkload(record, policies.create(record.settings))
-            return self.taken[workload_id]
-
     def find_or_create(self, workload: Workload) -> LoadedWorkload:
         """Take a workload, creating it if it is new or was deleted."""
         self.take([workload.id])
@@ -115,6 +108,11 @@ class Transaction:
         """Have the next `flush` save the workload's policy."""
         self._unwritten.snapshots[loaded.record.id] = loaded
 
+    def summarise(self, loaded: LoadedWorkload) -> None:
+        """And its summary too, as is needed when the log will no longer lead to its evidence."""
+        loaded.snapshots_until_summary = 0
+        self.snapshot(loaded)
+
     def flush(self) -> None:
         unwritten = self._unwritten
         records = [loaded.record for loaded in unwritten.stamped.values()]
@@ -125,12 +123,23 @@ class Transaction:
         for loaded in unwritten.stamped.values():
             if loaded.tail_seconds > LONGEST_TAIL_SECONDS:
                 self.snapshot(loaded)
-        snapshots = []
-        for loaded in unwritten.snapshots.values():
-            snapshots.append(Snapshot(loaded.record.id, loaded.record.version, policies.dump(loaded.policy)))
-            loaded.tail_seconds = 0
-        self.store.replace_snapshots(snapshots)
+        self._save(unwritten.snapshots.values())
         self._unwritten = _Unwritten()
+
+    def _save(self, workloads: Iterable[LoadedWorkload]) -> None:
+        snapshots = []
+        summaries = []
+        for loaded in workloads:
+            record = loaded.record
+            policy_version = policies.version(record.settings.name)
+            snapshots.append(Snapshot(record.id, record.version, policy_version, policies.dump(loaded.policy)))
+            loaded.tail_seconds = 0
+            loaded.snapshots_until_summary -= 1
+            if loaded.snapshots_until_summary < 0:
+                summaries.append(SavedSummary(record.id, record.version, summary.dump(loaded.policy.evidence)))
+                loaded.snapshots_until_summary = SNAPSHOTS_BETWEEN_SUMMARIES
+        self.store.replace_snapshots(snapshots)
+        self.store.replace_summaries(summaries)
 
     def _add_event(self, event: Event) -> None:
         self.events.append(event)

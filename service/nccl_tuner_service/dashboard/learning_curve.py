@@ -3,13 +3,12 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from nccl_tuner.context import locate
-from nccl_tuner.context import moved
+from nccl_tuner.context import locate, moved
 from nccl_tuner.replies import Detail, SizeView
 from nccl_tuner.vocabulary import Action, Collective
 from nccl_tuner_offline.reports.blocks import Chart
 from nccl_tuner_service import views
-from nccl_tuner_service.core.live import existing
+from nccl_tuner_service.core.loading import existing
 from nccl_tuner_service.records import LoggedDecision, Stamp, WorkloadRecord
 from nccl_tuner_service.storage.store import Store
 
@@ -63,7 +62,7 @@ def _speedups(window: Sequence[LoggedDecision], sizes: Mapping[Bucket, SizeView]
         view = sizes.get(_bucket(context.collective, context.size_bytes))
         default_us = views.action_at(view, Action.DEFAULT).time_us if view else None
         measured_us = decision.reward.time_us if decision.reward else None
-        if view and default_us and measured_us:
+        if view and default_us and measured_us and not decision.choice.probe:
             yield moved(default_us, context.size_bytes / view.size_bytes) / measured_us
 
 

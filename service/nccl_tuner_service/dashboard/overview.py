@@ -10,7 +10,7 @@ from nccl_tuner_service import views
 from nccl_tuner_service.api import replies as api_replies
 from nccl_tuner_service.controls import Controls as StoredControls
 from nccl_tuner_service.core import inspection
-from nccl_tuner_service.core.live import DamagedError, load
+from nccl_tuner_service.core.loading import load
 from nccl_tuner_service.records import WorkloadRecord
 from nccl_tuner_service.storage.store import Store
 
@@ -56,8 +56,5 @@ def _listing(store: Store, records: Sequence[WorkloadRecord], fleet: StoredContr
 
 
 def _gain(store: Store, record: WorkloadRecord, fleet: StoredControls) -> str:
-    try:
-        gain = inspection.overall_gain(load(store, record), fleet)
-    except DamagedError:
-        return "damaged"
-    return views.overall_gain(Gain(asdict(gain))) if gain else ""
+    gain = inspection.overall_gain(load(store, record), fleet)
+    return views.overall_gain(Gain(asdict(gain)) if gain else None)

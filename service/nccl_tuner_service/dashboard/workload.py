@@ -24,7 +24,7 @@ def blocks(store: Store, detail: Detail) -> Iterator[Block]:
     yield from _collectives(detail.sizes)
     yield Heading("Detected changes and other events")
     yield _recent_events(store, detail.id)
-    yield Heading("Recent decisions")
+    yield Heading("Recent decisions and probes")
     yield _recent_decisions(store, detail.id)
 
 
@@ -69,7 +69,7 @@ def _decision_row(decision: LoggedDecision) -> list[object]:
         views.clock(decision.time),
         decision.collective,
         size(decision.size_bytes),
-        decision.action,
+        f"{decision.action} (probe)" if decision.probe else decision.action,
         f"{decision.probability:.3f}",
         reward or "",
     ]

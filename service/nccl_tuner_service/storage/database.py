@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from nccl_tuner.errors import InvalidInputError, UnavailableError
+from nccl_tuner_service.storage.actions import ActionBits, read_action_bits
 from nccl_tuner_service.storage.location import Sqlite, locate, wal_of
 from nccl_tuner_service.storage.store import Store
 
@@ -52,6 +53,7 @@ class Database:
             opening = self.location.reading if guest else self.location.migrating
             with self.transaction(opening) as connection:
                 self.has_current_schema = self._prepare_schema(connection, migrate=not guest)
+                self._bits = read_action_bits(connection, not guest) if self.has_current_schema else ActionBits({})
             if self._file and not guest:
                 # This rewrites the file's header, so it waits until the file is known to be ours.
                 with self.transaction("PRAGMA journal_mode = WAL"):
@@ -66,13 +68,13 @@ class Database:
     def write(self) -> Iterator[Store]:
         self._refuse_moved_file()
         with self.transaction(self.location.writing) as connection:
-            yield Store(connection)
+            yield Store(connection, self._bits)
 
     @contextmanager
     def read(self) -> Iterator[Store]:
         """One consistent view, which neither waits for a writer nor holds one up."""
         with self.transaction(self.location.reading) as connection:
-            yield Store(connection)
+            yield Store(connection, self._bits)
 
     @contextmanager
     def transaction(self, opening: str) -> Iterator[Connection]:

@@ -21,12 +21,40 @@ workloads = Table(
     Column("deleted", Boolean, nullable=False),
 )
 
+# What each bit of a mask, and each byte of `answers.runs`, stands for.
+actions = Table(
+    "actions",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("bit", Integer, nullable=False),
+)
+
+# The observations are `rewards` and `imported`. A summary holds what they have shown, and outlives their pruning.
+summaries = Table(
+    "summaries",
+    metadata,
+    Column("workload_id", Text, primary_key=True),
+    Column("version", BigInteger, nullable=False),
+    Column("content", Text, nullable=False),
+)
+
+# Only a cache: any row may be lost.
 snapshots = Table(
     "snapshots",
     metadata,
     Column("workload_id", Text, primary_key=True),
     Column("version", BigInteger, nullable=False),
+    Column("policy_version", Text, nullable=False),
     Column("state", Text, nullable=False),
+)
+
+# The calls for plans since each workload's summary.
+plans = Table(
+    "plans",
+    metadata,
+    Column("workload_id", Text, primary_key=True),
+    Column("stamp", BigInteger, primary_key=True),
+    Column("requests", Text, nullable=False),
 )
 
 # The log is clustered by workload and stamp, so a workload's tail is one range scan.
@@ -41,6 +69,8 @@ decisions = Table(
     Column("mask", BigInteger, nullable=False),
     Column("action", Text, nullable=False),
     Column("probability", Double, nullable=False),
+    Column("calls", BigInteger),  # Null is 1.
+    Column("request", Integer),  # Null unless it is a probe.
     sqlite_with_rowid=False,
 )
 
@@ -52,19 +82,24 @@ rewards = Table(
     Column("decision", BigInteger, nullable=False),
     Column("time_us", Double),
     Column("outcome", Text),
+    Column("position", Integer),  # Null is 0.
+    Column("default_us", Double),
     Index("one_reward_per_decision", "workload_id", "decision", unique=True),
     sqlite_with_rowid=False,
 )
 
+# A settled job adds little but these, so the index holds a short hash and not the key again.
 answers = Table(
     "answers",
     metadata,
     Column("workload_id", Text, primary_key=True),
-    Column("key", Text, primary_key=True),
+    Column("first", BigInteger, primary_key=True),
+    Column("key", Text, nullable=False),
+    Column("key_hash", Integer, nullable=False),
     Column("digest", LargeBinary, nullable=False),
-    Column("first", BigInteger, nullable=False),
     Column("size", Integer, nullable=False),
-    Index("answers_by_age", "workload_id", "first"),
+    Column("runs", LargeBinary),
+    Index("answers_by_key", "workload_id", "key_hash"),
     sqlite_with_rowid=False,
 )
 
@@ -76,6 +111,7 @@ imported = Table(
     Column("size_bytes", BigInteger, primary_key=True),
     Column("action", Text, primary_key=True),
     Column("time_us", Double, primary_key=True),
+    Column("default_us", Double, primary_key=True),  # 0 if it is in no comparison.
     Column("repeats", Integer, nullable=False),
     sqlite_with_rowid=False,
 )

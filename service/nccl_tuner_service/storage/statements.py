@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Executable
 
+from nccl_tuner_service.storage.actions import ActionBits
+
 Item = TypeVar("Item")
 Values = dict[str, Any]
 """What a statement binds for one row, by name."""
@@ -16,8 +18,9 @@ MAX_BOUND_VALUES = 900  # Older SQLite takes 999 parameters in a statement.
 
 
 class Queries:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, bits: ActionBits) -> None:
         self.connection = connection
+        self.bits = bits
 
     def _execute_many(self, statement: Executable, rows: Sequence[Values]) -> None:
         if rows:  # Given no rows, SQLAlchemy would run the statement once with no values.

@@ -7,12 +7,12 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from sqlalchemy import insert, select
+from sqlalchemy import delete, insert, select
 
 from nccl_tuner.errors import InvalidInputError, UnavailableError
 from nccl_tuner_service.storage.database import Database, sole_writer
 from nccl_tuner_service.storage.location import Sqlite, locate, wal_of
-from nccl_tuner_service.storage.schema import metadata
+from nccl_tuner_service.storage.schema import actions, metadata
 
 _ROWS_AT_ONCE = 5000
 _SYNC_EVERY_SECONDS = 0.004
@@ -58,8 +58,10 @@ def _write_file(original: Database, path: Path, on_progress: Callable[[], object
 
 def _copy_rows(original: Database, target: str, on_progress: Callable[[], object]) -> None:
     if not original.has_current_schema:
-        raise InvalidInputError(f"{original.location} has an older schema: serve it once with this version first")
+        _copy_older_rows(original, target, on_progress)
+        return
     with closing(Database(target)) as copy, original.read() as reading, copy.write() as writing:
+        writing.connection.execute(delete(actions))  # Even a new database has these, and the rows need the original's.
         for table in metadata.sorted_tables:
             if writing.connection.execute(select(table).limit(1)).first():
                 raise InvalidInputError(f"{copy.location} is not empty, and is never overwritten")
@@ -67,6 +69,17 @@ def _copy_rows(original: Database, target: str, on_progress: Callable[[], object
             for chunk in rows.mappings().partitions():
                 writing.connection.execute(insert(table), [dict(row) for row in chunk])
                 on_progress()
+
+
+def _copy_older_rows(original: Database, target: str, on_progress: Callable[[], object]) -> None:
+    """An old backup is migrated in a scratch copy, and stays as it is."""
+    if not isinstance(original.location, Sqlite):
+        raise InvalidInputError(f"{original.location} has an older schema: serve it once with this version first")
+    with TemporaryDirectory() as folder:
+        scratch = Path(folder) / "migrated"
+        _write_file(original, scratch, on_progress)
+        with closing(Database(str(scratch))) as migrated:
+            _copy_rows(migrated, target, on_progress)
 
 
 def _pacer(path: Path) -> Callable[[], None]:

@@ -1,15 +1,15 @@
-"""Queries on workloads, their policies' snapshots, and the fleet's controls."""
+"""Queries on workloads and the fleet's controls."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import ColumnElement, bindparam, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, bindparam, func, insert, select, update
 
 from nccl_tuner.learning.policies import SETTINGS
 from nccl_tuner.workload import Workload
 from nccl_tuner_service.controls import Controls
-from nccl_tuner_service.records import Snapshot, Stamp, WorkloadRecord
-from nccl_tuner_service.storage.schema import fleet, snapshots, workloads
+from nccl_tuner_service.records import Stamp, WorkloadRecord
+from nccl_tuner_service.storage.schema import fleet, workloads
 from nccl_tuner_service.storage.statements import Queries, Values, chunks
 
 _SELECT_WORKLOAD = select(workloads).where(workloads.c.id == bindparam("workload_id"))
@@ -22,10 +22,6 @@ _LOCK_WORKLOADS = (
     .order_by(workloads.c.id)
     .with_for_update()
 )
-
-_SELECT_SNAPSHOT = select(snapshots).where(snapshots.c.workload_id == bindparam("workload_id"))
-_INSERT_SNAPSHOT = insert(snapshots)
-_DELETE_SNAPSHOTS = delete(snapshots).where(snapshots.c.workload_id.in_(bindparam("ids")))
 
 _SELECT_FLEET = select(fleet).order_by(fleet.c.number.desc()).limit(1)
 
@@ -72,15 +68,6 @@ class WorkloadQueries(Queries):
         """Write only what decisions and rewards change."""
         rows = [{"workload_id": record.id, **_counter_columns(record)} for record in records]
         self._execute_many(_UPDATE_WORKLOAD, rows)
-
-    def snapshot(self, workload_id: str) -> Snapshot:
-        row = self.connection.execute(_SELECT_SNAPSHOT, {"workload_id": workload_id}).one()
-        return Snapshot(row.workload_id, row.version, row.state)
-
-    def replace_snapshots(self, latest: Sequence[Snapshot]) -> None:
-        for ids in chunks([snapshot.workload_id for snapshot in latest]):
-            self.connection.execute(_DELETE_SNAPSHOTS, {"ids": ids})
-        self._execute_many(_INSERT_SNAPSHOT, [snapshot._asdict() for snapshot in latest])
 
     def fleet(self) -> Controls:
         row = self.connection.execute(_SELECT_FLEET).first()

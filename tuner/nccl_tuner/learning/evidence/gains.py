@@ -1,7 +1,7 @@
 """What tuning is worth. Each site counts by its calls × its time."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -65,11 +65,20 @@ def guessed_us(series: Series, size_bytes: int) -> float:
     return default_us(series, nearest) * typical_us(size_bytes) / typical_us(nearest.size_bytes)
 
 
-def lifetime(series: Series) -> Account:
-    """Every real collective so far, and what the probes cost. A saving counts only once it is proven; a loss at once."""
-    account = _with_present_regime(series)
-    account.spent_us += series.probing_us
-    return account
+def lifetime(all_series: Collection[Series]) -> Account | None:
+    """Every real collective so far, and what the probes cost. A saving counts only once it is proven; a loss at once.
+
+    None until some other action has been timed where `default` has.
+    """
+    total = Account()
+    for series in all_series:
+        account = _with_present_regime(series)
+        total.untuned_us += account.untuned_us
+        total.spent_us += account.spent_us + series.probing_us
+        total.best_us += account.best_us
+    timed = (site.present.cells | site.former.cells for series in all_series for site in series.sites.values())
+    compared = any(Action.DEFAULT in cells and len(cells) > 1 for cells in timed)
+    return total if compared and total.untuned_us else None
 
 
 def close_account(series: Series) -> None:

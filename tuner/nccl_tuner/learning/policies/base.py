@@ -153,7 +153,9 @@ class Policy(ABC):
         choice = draw(context, self.probabilities(context), rng.random())._replace(probe=True)
         if choice.action is Action.DEFAULT:
             return []
-        if choice.action is self.leader(context) and Proof(self.series(context.collective)).proven(site, [choice.action]):
+        if choice.action is self.leader(context) and Proof(self.series(context.collective)).proven(
+            site, [choice.action]
+        ):
             return []
         return [choice]
 

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from nccl_tuner.bandwidth import algbw_from_time
 from nccl_tuner.context import Choice, Context, locate
-from nccl_tuner.learning.policies.base import Policy, Settings
 from nccl_tuner.learning.evidence.site import Site
+from nccl_tuner.learning.policies.base import Policy, Settings
 from nccl_tuner.learning.policies.timed import TimedPolicy
 from nccl_tuner.vocabulary import Action, Collective
 

@@ -19,7 +19,7 @@ from nccl_tuner.learning.policies.default import probes, trials
 from nccl_tuner.learning.policies.default.actor import UNKNOWN, Actor
 from nccl_tuner.learning.policies.default.confirmation import worth_proving
 from nccl_tuner.learning.policies.default.critic import Belief, actions_at, believe
-from nccl_tuner.learning.policies.default.streams import Streams, Trial
+from nccl_tuner.learning.policies.default.streams import Streams
 from nccl_tuner.vocabulary import ACTIONS, Action
 
 MARGIN = 0.005  # What a forced action must gain to displace `default`.

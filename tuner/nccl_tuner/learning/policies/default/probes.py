@@ -113,7 +113,8 @@ class Market:
         self.streams = streams
         self.size = belief.mean.size
         self.trials = [
-            Trial(belief.sites[r].size_bytes, belief.actions[c]) for r, c in zip(row.tolist(), column.tolist(), strict=True)
+            Trial(belief.sites[r].size_bytes, belief.actions[c])
+            for r, c in zip(row.tolist(), column.tolist(), strict=True)
         ]
         # Places in the flattened belief.
         self.cells = row * width + column
@@ -129,7 +130,9 @@ class Market:
         least_us = max(OVERHEAD_US, LEAST_COST_SHARE * self.round_us)
         expected = ratios * np.exp(RISK * belief.variance_from_default().clip(max=1) / 2)
         disasters = [max(min(belief.excesses[action], default=0), 0) for action in belief.actions]
-        expected = np.maximum(expected, np.exp(np.where(np.greater(disasters, FAR), disasters, -np.inf).clip(max=LONGEST_LOG_RATIO)))
+        expected = np.maximum(
+            expected, np.exp(np.where(np.greater(disasters, FAR), disasters, -np.inf).clip(max=LONGEST_LOG_RATIO))
+        )
         self.costs_us = PROBE_CALLS * untuned_us * (1 + expected[row, column]) + least_us
         self.noise = streams.noise[stream]
         self.twinned = np.where(column == 0, belief.twins[row, run], belief.twins[row, column] * (run == 0))
@@ -139,7 +142,9 @@ class Market:
 
 def worthwhile(market: Market, awaited: Mapping[tuple[int, Action], int]) -> list[Trial]:
     """The probes whose knowledge gradient over the horizon outweighs their cost, less those that had better wait."""
-    lookahead = Lookahead(market, CONFIDENCE * market.streams.belief.covariance, np.where(market.runnable, 1, UNPROBED), TWIN_DISCOUNT)
+    lookahead = Lookahead(
+        market, CONFIDENCE * market.streams.belief.covariance, np.where(market.runnable, 1, UNPROBED), TWIN_DISCOUNT
+    )
     is_open = market.forced.copy()
     for place, trial in enumerate(market.trials if awaited else ()):
         for _ in range(awaited.get((trial.site, trial.action), 0)):
