@@ -5,7 +5,8 @@ Within each bucket, with y the time, less its trend with size, and w = π(a) ÷ 
     self-normalised:  Σ w·y ÷ Σ w
     doubly robust:    mean of  Σₐ π(a)·q(a) + w·(y − q(a)),  where q is each action's mean y
 
-Buckets are then weighted by their share of the logged time.
+Each decision counts by its `calls`, and buckets are then weighted by their share of the logged time. Probes are left
+out: they never ran on the job's own data.
 """
 
 import math
@@ -35,6 +36,7 @@ MOST_UNSEEN = 0.02  # Of the target's choices, the share that may be of actions 
 MOST_LEFT_OUT = 0.01  # Of the logged time.
 MOST_WEIGHT_BIAS = 2  # The factor by which the mean of w may miss 1, which is its expectation.
 UNSEEN_STALLS = 3 * 5.0**2  # A log with no stall cannot rule out three. These are their squares, at six usual times.
+ONLY_PROBES = "the log has only probes, and what a job on plans really ran is not logged"
 _NEARLY_ZERO = 1e-9
 
 Target = Callable[[Logged], Sequence[float]]
@@ -71,7 +73,7 @@ def learning(settings: PolicySettings) -> Target:
 
 
 def as_measurements(log: Iterable[Logged]) -> list[Measurement]:
-    """The rewards, each moved to its bucket's power of two."""
+    """The times of decisions and of both sides of probes, each moved to its bucket's power of two."""
     measurements = []
     for entry in log:
         if not entry.time_us:
@@ -79,9 +81,12 @@ def as_measurements(log: Iterable[Logged]) -> list[Measurement]:
         size_bytes = entry.choice.context.size_bytes
         bucket, _ = locate(size_bytes)
         bucket_bytes = 2**bucket
-        time_us = moved(entry.time_us, bucket_bytes / size_bytes)
-        forced = label(*entry.choice.action.split("/"))
-        measurements.append(Measurement("log", entry.shape, bucket_bytes, forced, run="", time_us=time_us))
+        times_us = {Action.DEFAULT: entry.default_us, entry.choice.action: entry.time_us}
+        for action, time_us in times_us.items():
+            if time_us:
+                forced = label(*action.split("/"))
+                moved_us = moved(time_us, bucket_bytes / size_bytes)
+                measurements.append(Measurement("log", entry.shape, bucket_bytes, forced, run="", time_us=moved_us))
     return measurements
 
 
@@ -99,15 +104,16 @@ class Evaluation:
 
 @dataclass
 class _Stratum:
-    """The rewarded decisions of one workload, shape and bucket. The first four lists have an item for each."""
+    """The rewarded decisions of one workload, shape and bucket. The first five lists have an item for each."""
 
     name: str
     log_sizes: list[float] = field(default_factory=list)
     log_times: list[float] = field(default_factory=list)
     action_numbers: list[int] = field(default_factory=list)
     weights: list[float] = field(default_factory=list)
+    calls: list[int] = field(default_factory=list)
     wanted: list[float] = field(default_factory=lambda: [0.0] * len(ACTIONS))
-    """Σ π(a), by the action's number."""
+    """Σ calls · π(a), by the action's number."""
 
 
 class _ByEstimator(NamedTuple):
@@ -134,7 +140,11 @@ class _StratumEstimate:
 
 
 def evaluate(log: Iterable[Logged], target: Target) -> Evaluation:
-    strata = _stratify(log, target)
+    entries = list(log)
+    decisions = [entry for entry in entries if not entry.choice.probe]
+    if entries and not decisions:
+        return Evaluation(None, None, 0, 0, [ONLY_PROBES])
+    strata = _stratify(decisions, target)
     if not strata:
         return Evaluation(None, None, 0, 0, ["no decision in the log has a measured reward"])
 
@@ -170,28 +180,32 @@ def _stratify(log: Iterable[Logged], target: Target) -> list[_Stratum]:
         stratum.log_times.append(math.log(entry.time_us))
         stratum.action_numbers.append(choice.action.number)
         stratum.weights.append(probabilities[mask.index(choice.action)] / choice.probability)
+        stratum.calls.append(choice.context.calls)
         for allowed, probability in zip(mask, probabilities, strict=True):
-            stratum.wanted[allowed.number] += probability
+            stratum.wanted[allowed.number] += choice.context.calls * probability
     return list(strata.values())
 
 
 def _estimate(stratum: _Stratum) -> _StratumEstimate:
     """`y`, `w` and `q` are those of the equations above, with y scaled to a mean of 1."""
-    log_sizes, log_times, w = np.column_stack([stratum.log_sizes, stratum.log_times, stratum.weights]).T
+    log_sizes = np.array(stratum.log_sizes)
+    log_times = np.array(stratum.log_times)
+    calls = np.array(stratum.calls, float)
+    w = np.array(stratum.weights) * calls / calls.mean()
     actions = np.array(stratum.action_numbers)
     count = len(actions)
     runs = np.bincount(actions, minlength=len(ACTIONS))
-    wanted = np.array(stratum.wanted) / count
+    wanted = np.array(stratum.wanted) / calls.sum()
     samples = float(w.sum() ** 2 / (w @ w)) if w @ w else 0.0
 
     y = np.exp(log_times - log_sizes * _slope(log_sizes, log_times, actions))
-    y /= y.mean()
+    y /= np.average(y, weights=calls)
     q = np.where(runs, _means_by_action(y, actions), 1)
     residuals = y - q[actions]
 
     estimate = _StratumEstimate(
         name=stratum.name,
-        logged_us=float(np.exp(log_times).sum()),
+        logged_us=float(calls @ np.exp(log_times)),
         samples=samples,
         squares=float(((residuals / q[actions]) ** 2).sum()),
         freedom=int(count - np.count_nonzero(runs)),

@@ -1,4 +1,4 @@
-"""A decision from the service's log, as evaluation and replay need it."""
+"""A decision or a probe from the service's log, as evaluation and replay need it."""
 
 from typing import NamedTuple
 
@@ -12,3 +12,7 @@ class Logged(NamedTuple):
     choice: Choice
     time_us: float | None
     """None if no measurement was reported."""
+    default_us: float | None = None
+    """For a probe, the time of `default` beside it."""
+    key: str | None = None
+    """The entries of one call to the service share it."""

@@ -47,6 +47,10 @@ class Trace:
     """Each distinct call, once."""
     order: NDArray[np.int32]
     """Each call's place in `kinds`."""
+    ordered: bool = True
+    """Whether `order` is the job's own. If not, only the mix of calls is, and no step can be found in it."""
+    epoch_calls: int | None = None
+    """How many calls the job ran between two requests to the service, if that is known."""
 
     @classmethod
     def of(cls, calls: Iterable[Call]) -> Self:

@@ -14,7 +14,7 @@ from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.vocabulary import Action
 from nccl_tuner_offline.reports.blocks import Block, Table, interval
 from nccl_tuner_service.cli import log, options
-from nccl_tuner_service.cli.display import print_result, progress, write_report
+from nccl_tuner_service.cli.display import note, print_result, progress, write_report
 
 if TYPE_CHECKING:
     from nccl_tuner.learning.evidence.gains import Gain
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 EXIT_CANNOT_TELL = 3
 MOST_REASONS_SHOWN = 3
+ON_PLANS_ADVICE = "`nccl-tuner status` shows the gain that they prove, and `nccl-tuner replay` can try other policies."
 
 
 def evaluate(
@@ -50,7 +51,14 @@ def evaluate(
             advance()
             evaluations[name] = evaluation.evaluate(logged, target)
 
-    blocks = list(_describe(evaluations))
+    probes = sum(entry.choice.probe for entry in logged)
+    blocks: list[Block]
+    if logged and probes == len(logged):
+        blocks = [f"Cannot tell: {evaluation.ONLY_PROBES}.", ON_PLANS_ADVICE]
+    else:
+        blocks = list(_describe(evaluations))
+        if probes:
+            note(f"left out {probes} probes: only decisions ran on the job's own data")
     if report:
         measurements = evaluation.as_measurements(logged)
         write_report(report, "Evaluation", [*blocks, *sections.measured(measurements, learning=True)])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from nccl_tuner.client import DEFAULT_URL
+from nccl_tuner.client import DEFAULT_URL, Client
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner_offline.reports.blocks import Block, Table, percent
 from nccl_tuner_service.cli import log, options
@@ -18,7 +18,7 @@ from nccl_tuner_service.cli.display import note, print_result, progress, write_r
 
 if TYPE_CHECKING:
     from nccl_tuner.learning.arrays import Array
-    from nccl_tuner_offline.replay import Outcome
+    from nccl_tuner_offline.replay import StepTimes
     from nccl_tuner_offline.trace import Trace
 
 MAX_EPOCHS = 1_000_000
@@ -30,13 +30,15 @@ _LEAST_STEP_US = 1e-9  # An epoch may hold no collective, and its time is a divi
 
 
 @dataclass(frozen=True)
-class PolicyResult:
+class ReplayedPolicy:
     policy: str
     step_ms: float
     gain: float
-    """Over `default`, exploring included."""
+    """Over `default`, probes included."""
     final_step_ms: float
     break_even_step: int | None
+    probing_ms: float
+    """The probes' part of `step_ms`."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class ReplayResult:
     steps: int
     default_step_ms: float
     best_step_ms: float
-    policies: list[PolicyResult]
+    policies: list[ReplayedPolicy]
 
 
 def replay(
@@ -69,7 +71,7 @@ def replay(
     calls_per_step: Annotated[
         int | None, Option(min=1, max=10**8, help="By default, found from how it repeats.")
     ] = None,
-    epoch_steps: Annotated[int, Option(min=1, max=10_000, help="Steps for each decision.")] = 50,
+    epoch_steps: Annotated[int, Option(min=1, max=10_000, help="Steps for each plan.")] = 50,
     compute_ms: Annotated[float, Option(min=0, max=1e9, help="The rest of a step, overlapping no collective.")] = 0,
     noise: options.Noise = 0.02,
     seed: options.Seed = 0,
@@ -100,7 +102,7 @@ def replay(
 
     trace = _trace(file, pattern, workload, url, machine.ranks_per_node)
     if calls_per_step is None:
-        calls_per_step = len(trace.order) if pattern else trace.period()
+        calls_per_step = len(trace.order) if pattern else _calls_per_step(trace, epoch_steps)
     if steps is None:
         steps = max(len(trace.order) // calls_per_step, LEAST_DEFAULT_STEPS)
     epochs = _epochs(steps, epoch_steps)
@@ -110,22 +112,22 @@ def replay(
         note(f"left out {count} calls: the cluster has no times for {kind}")
     note(*machine.notes)
     with progress("Replaying", epochs * len(policies)) as advance:
-        outcomes = {name: rehearsal.run(settings, epochs, noise, seed, advance) for name, settings in policies.items()}
+        by_policy = {name: rehearsal.run(settings, epochs, noise, seed, advance) for name, settings in policies.items()}
 
-    any_outcome = next(iter(outcomes.values()))  # The default's times and the best are the same under every policy.
+    any_times = next(iter(by_policy.values()))  # The default's times and the best are the same under every policy.
     result = ReplayResult(
         simulated=True,
         source=machine.description,
         calls=len(trace.order),
         calls_per_step=calls_per_step,
         steps=epochs * epoch_steps,
-        default_step_ms=_mean_step_ms(any_outcome.default_us, compute_ms),
-        best_step_ms=_mean_step_ms(any_outcome.best_us, compute_ms),
-        policies=[_policy_result(name, outcome, compute_ms, epoch_steps) for name, outcome in outcomes.items()],
+        default_step_ms=_mean_step_ms(any_times.default_us, compute_ms),
+        best_step_ms=_mean_step_ms(any_times.best_us, compute_ms),
+        policies=[_replayed_policy(name, times, compute_ms, epoch_steps) for name, times in by_policy.items()],
     )
     blocks = list(_describe(result))
     if report:
-        curves = sections.learning_curves(_losses(outcomes), "step", epoch_steps)
+        curves = sections.learning_curves(_losses(by_policy), "step", epoch_steps)
         shapes = [block for shape in rehearsal.timings for block in sections.modelled(machine.survey(shape))]
         write_report(report, "Replay", [*blocks, curves, *shapes])
     print_result(result, blocks, as_json)
@@ -134,8 +136,8 @@ def replay(
 def _trace(
     file: Path | None, pattern_name: str | None, workload: str | None, url: str, ranks_per_node: int | None
 ) -> Trace:
-    from nccl_tuner_offline.formats.traces import from_decisions, read_trace
-    from nccl_tuner_offline.trace import Trace, pattern
+    from nccl_tuner_offline.formats.traces import read_trace
+    from nccl_tuner_offline.trace import pattern
 
     given = [source for source in (file, pattern_name, workload) if source is not None]
     if len(given) != 1:
@@ -145,13 +147,44 @@ def _trace(
     if file is not None:
         with progress("Reading", None):
             trace, left_out = read_trace(file)
-        for reason, count in left_out.items():
-            note(f"left out {count} calls: {reason}")
+        _note_left_out(left_out)
         return trace
-    trace = Trace.of(from_decisions(log.fetch(str(workload), url)))
-    if not trace.kinds:
-        raise InvalidInputError(f"{workload!r} has no decisions yet")
-    return trace
+    return _from_service(str(workload), url)
+
+
+def _from_service(name_or_id: str, url: str) -> Trace:
+    """The log shows what a job on decisions ran. Of a job on plans, there are only the totals."""
+    from nccl_tuner_offline.formats.logged_traces import from_decisions, from_totals
+
+    logged = list(log.fetch(name_or_id, url))
+    if logged and not any(entry.choice.probe for entry in logged):
+        trace, left_out = from_decisions(logged)
+        _note_left_out(left_out)
+        return trace
+
+    with Client(url, timeout=log.TIMEOUT_SECONDS) as client:
+        workloads = [client.inspect(workload.id) for workload in client.find(name_or_id)]
+    if not any(view.calls for workload in workloads for view in workload.sizes):
+        raise InvalidInputError(f"{name_or_id!r} has no decisions or plans yet")
+    note("the log does not show what the job ran, so each size is replayed in proportion to all its calls so far")
+    return from_totals(workloads, logged)
+
+
+def _note_left_out(left_out: Mapping[str, int]) -> None:
+    for reason, count in left_out.items():
+        note(f"left out {count} calls: {reason}")
+
+
+def _calls_per_step(trace: Trace, epoch_steps: int) -> int:
+    if trace.ordered:
+        return trace.period()
+    if trace.epoch_calls is None:
+        raise InvalidInputError("nothing in the log shows how long the job's epochs are: give --calls-per-step")
+    note(
+        f"the service does not see steps: the job's epoch of {trace.epoch_calls} calls is taken to be "
+        f"{epoch_steps} steps. Give --epoch-steps or --calls-per-step if it is not"
+    )
+    return math.ceil(trace.epoch_calls / epoch_steps)
 
 
 def _epochs(steps: int, epoch_steps: int) -> int:
@@ -168,37 +201,46 @@ def _mean_step_ms(communication_us: Array, compute_ms: float) -> float:
     return compute_ms + mean_us / _US_PER_MS
 
 
-def _policy_result(name: str, outcome: Outcome, compute_ms: float, epoch_steps: int) -> PolicyResult:
+def _replayed_policy(name: str, times: StepTimes, compute_ms: float, epoch_steps: int) -> ReplayedPolicy:
     from nccl_tuner_offline.simulation.job import break_even
 
-    step_ms = _mean_step_ms(outcome.step_us, compute_ms)
-    final_epochs = math.ceil(len(outcome.step_us) / FINAL_PART)
-    break_even_epoch = break_even(outcome.default_us - outcome.step_us)
-    return PolicyResult(
+    step_ms = _mean_step_ms(times.step_us, compute_ms)
+    final_epochs = math.ceil(len(times.step_us) / FINAL_PART)
+    break_even_epoch = break_even(times.default_us - times.step_us)
+    return ReplayedPolicy(
         policy=name,
         step_ms=step_ms,
-        gain=_mean_step_ms(outcome.default_us, compute_ms) / step_ms - 1,
-        final_step_ms=_mean_step_ms(outcome.step_us[-final_epochs:], compute_ms),
+        gain=_mean_step_ms(times.default_us, compute_ms) / step_ms - 1,
+        final_step_ms=_mean_step_ms(times.step_us[-final_epochs:], compute_ms),
         break_even_step=None if break_even_epoch is None else break_even_epoch * epoch_steps,
+        probing_ms=_mean_step_ms(times.probing_us, compute_ms=0),
     )
 
 
-def _losses(outcomes: Mapping[str, Outcome]) -> dict[str, Array]:
+def _losses(by_policy: Mapping[str, StepTimes]) -> dict[str, Array]:
     """For each policy and epoch, its time ÷ the best time − 1."""
-    return {name: outcome.step_us / outcome.best_us.clip(_LEAST_STEP_US) - 1 for name, outcome in outcomes.items()}
+    return {name: times.step_us / times.best_us.clip(_LEAST_STEP_US) - 1 for name, times in by_policy.items()}
 
 
 def _describe(result: ReplayResult) -> Iterator[Block]:
     yield f"Simulated: {result.steps} steps on {result.source}. Collectives per step: {result.calls_per_step}."
     yield f"A step takes {result.default_step_ms:.3f} ms untuned, and {result.best_step_ms:.3f} ms at best."
-    columns = ["policy", ">mean step ms", ">gain, exploring included", ">final step ms", ">ahead from step"]
+    columns = [
+        "policy",
+        ">mean step ms",
+        ">probing ms",
+        ">gain, probes included",
+        ">final step ms",
+        ">ahead from step",
+    ]
     yield Table(columns, [_policy_row(policy) for policy in result.policies])
 
 
-def _policy_row(result: PolicyResult) -> list[object]:
+def _policy_row(result: ReplayedPolicy) -> list[object]:
     return [
         result.policy,
         f"{result.step_ms:.3f}",
+        f"{result.probing_ms:.3f}",
         percent(result.gain, signed=True),
         f"{result.final_step_ms:.3f}",
         result.break_even_step or "never",

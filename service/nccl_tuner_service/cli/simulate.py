@@ -1,4 +1,4 @@
-"""The options of `nccl-tuner simulate` and `nccl-tuner demo`."""
+"""The options of `nccl-tuner simulate`."""
 
 import math
 from typing import Annotated
@@ -8,16 +8,6 @@ from typer import Option
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.vocabulary import Collective
 from nccl_tuner_service.cli import options
-
-
-def demo(as_json: options.JsonFlag = False) -> None:
-    """Start the service on a scratch database and tune a simulated job over HTTP."""
-    from tempfile import TemporaryDirectory
-
-    from nccl_tuner_service.server import Server
-
-    with TemporaryDirectory() as folder, Server(f"{folder}/demo.db").in_background() as url:
-        simulate(url=url, workload="demo", as_json=as_json)
 
 
 def simulate(
@@ -44,7 +34,7 @@ def simulate(
 ) -> None:
     """Tune a job on a simulated cluster, or on measured times."""
     from nccl_tuner_offline.clusters.builtin import SIZES
-    from nccl_tuner_offline.simulation.disturbances import Disturbance, Drift, Noise, Stalls, leading_family
+    from nccl_tuner_offline.simulation.disturbances import Disturbance, Noise, Stalls, congestion
     from nccl_tuner_offline.simulation.job import Job
     from nccl_tuner_service.cli import sources
     from nccl_tuner_service.cli.simulation import Simulation, measured_timings
@@ -69,7 +59,6 @@ def simulate(
 
     disturbances: list[Disturbance] = [Noise(noise), Stalls(stalls)]
     if drift:
-        middle_third = range(rounds // 3, 2 * rounds // 3)
-        disturbances.append(Drift(leading_family(timings), middle_third))
+        disturbances.append(congestion(timings, rounds))
     job = Job(timings, wanted_sizes or timings.sizes, rounds, disturbances, delay)
     Simulation(source, job, url, workload).show(policy or [], seed, seeds, as_json, report)

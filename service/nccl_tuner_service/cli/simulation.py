@@ -73,7 +73,8 @@ class Simulation:
             blocks = [self._headline(), *result.describe()]
         if report:
             write_report(report, "Simulation", [*blocks, *self._charts(runs_by_policy)])
-        print_result(asdict(self._conditions(seeds)) | asdict(result), blocks, as_json)
+        conditions = Conditions.of(self.source, self.job.cluster, self.job.rounds, seeds)
+        print_result(asdict(conditions) | asdict(result), blocks, as_json)
 
     def _play_all(self, chosen: Mapping[str, PolicySettings | None], seeds: range) -> dict[str, list[Run]]:
         with progress("Simulating", len(chosen) * len(seeds) * self.job.rounds) as advance:
@@ -90,18 +91,6 @@ class Simulation:
             if settings:
                 client.set_policy(workload, **settings.model_dump())
             return run(self.job, RemoteTuner(client, workload), seed, advance)
-
-    def _conditions(self, seeds: int) -> Conditions:
-        cluster = self.job.cluster
-        return Conditions(
-            simulated=True,
-            source=self.source,
-            collective=cluster.collective,
-            nodes=cluster.nodes,
-            ranks=cluster.ranks,
-            rounds=self.job.rounds,
-            seeds=seeds,
-        )
 
     def _headline(self) -> str:
         route = "over HTTP" if self.url else "in process"

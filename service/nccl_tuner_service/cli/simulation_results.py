@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from nccl_tuner.vocabulary import Action, Collective
+from nccl_tuner_offline.clusters.timings import Timings
 from nccl_tuner_offline.intervals import mean_and_margin
 from nccl_tuner_offline.reports.blocks import Block, Table, percent
 from nccl_tuner_offline.simulation.job import Run, break_even
 from nccl_tuner_offline.units import size
+
+SIZE_COLUMNS = (">size", "default", ">µs", "learned", ">µs", ">gain")
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,10 @@ class Conditions:
     ranks: int
     rounds: int
     seeds: int
+
+    @classmethod
+    def of(cls, source: str, cluster: Timings, rounds: int, seeds: int) -> Self:
+        return cls(True, source, cluster.collective, cluster.nodes, cluster.ranks, rounds, seeds)
 
 
 @dataclass(frozen=True)
@@ -56,9 +63,8 @@ class SingleResult:
 
     @classmethod
     def of(cls, run: Run) -> Self:
-        default_us = run.final.times_us[:, run.final.actions.index(Action.DEFAULT)]
         return cls(
-            default_over_best=run.final.over_best(default_us),
+            default_over_best=run.final.over_best(run.final.default_us),
             learned_over_best=run.final.over_best(run.learned_times()),
             time_lost=float(run.losses.mean()),
             default_time_lost=float(run.default_losses.mean()),
@@ -67,8 +73,7 @@ class SingleResult:
         )
 
     def describe(self) -> Iterator[Block]:
-        columns = [">size", "default", ">µs", "learned", ">µs", ">gain"]
-        yield Table(columns, [result.row() for result in self.sizes])
+        yield Table(SIZE_COLUMNS, [result.row() for result in self.sizes])
         yield (
             "Time over the best action (geometric mean over sizes): "
             f"default {percent(self.default_over_best)}, learned {percent(self.learned_over_best)}."
@@ -84,7 +89,7 @@ class SingleResult:
 
 
 @dataclass(frozen=True)
-class PolicyResult:
+class PolicyLoss:
     """Means over seeds."""
 
     policy: str
@@ -106,12 +111,12 @@ class PolicyResult:
 
 @dataclass(frozen=True)
 class Comparison:
-    policies: list[PolicyResult]
+    policies: list[PolicyLoss]
     """The best first."""
 
     @classmethod
     def of(cls, runs_by_policy: Mapping[str, Sequence[Run]]) -> Self:
-        results = [PolicyResult.of(policy, runs) for policy, runs in runs_by_policy.items()]
+        results = [PolicyLoss.of(policy, runs) for policy, runs in runs_by_policy.items()]
         return cls(sorted(results, key=lambda result: result.time_lost))
 
     def describe(self, seeds: int) -> Iterator[Block]:

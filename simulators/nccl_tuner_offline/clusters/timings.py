@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.learning.arrays import Array
-from nccl_tuner.vocabulary import Collective, Mask
+from nccl_tuner.vocabulary import Action, Collective, Mask
 from nccl_tuner_offline.measurements import Shape
 
 
@@ -38,6 +38,17 @@ class Timings:
         """By [size, pair], without `default`."""
         return self.times_us[:, 1:]
 
+    @property
+    def best_us(self) -> Array:
+        """By size."""
+        fastest: Array = self.times_us.min(axis=1)
+        return fastest
+
+    def under(self, actions: Sequence[Action]) -> Array:
+        """By size, given an action for each."""
+        columns = [self.actions.index(action) for action in actions]
+        return self.times_us[np.arange(len(self.sizes)), columns]
+
     def at(self, sizes: Sequence[int]) -> Self:
         """The same cluster at other sizes, interpolated on log scales."""
         smallest = self.sizes[0]
@@ -58,5 +69,4 @@ class Timings:
 
     def over_best(self, times_us: Array) -> float:
         """The geometric mean over sizes of time ÷ the best action's time, less 1."""
-        best_us = self.times_us.min(axis=1)
-        return float(np.expm1(np.log(times_us / best_us).mean()))
+        return float(np.expm1(np.log(times_us / self.best_us).mean()))

@@ -15,6 +15,7 @@ from nccl_tuner_offline.measurements import Shape
 # Within these, the importance weights and their squares stay finite.
 _LEAST_PROBABILITY = 1e-100
 _LONGEST_TIME_US = 1e30
+_MOST_CALLS = 2**63
 
 
 class _LogLine(BaseModel):
@@ -27,6 +28,10 @@ class _LogLine(BaseModel):
     action: Action
     probability: float = Field(ge=_LEAST_PROBABILITY, le=1)
     time_us: float | None = Field(None, gt=0, le=_LONGEST_TIME_US)
+    key: str | None = None
+    calls: int = Field(1, ge=1, le=_MOST_CALLS)
+    probe: bool = False
+    default_us: float | None = Field(None, gt=0, le=_LONGEST_TIME_US)
 
 
 def read_log(path: Path) -> Iterator[Logged]:
@@ -42,6 +47,6 @@ def entries(records: Iterable[tuple[int, object]]) -> Iterator[Logged]:
         if line.action not in mask:
             raise InvalidInputError(f"line {number}: {line.action} is not among the allowed actions")
         shape = Shape(line.collective, line.nodes, line.ranks)
-        context = Context(line.collective, line.size_bytes, mask)
-        choice = Choice(context, line.action, line.probability)
-        yield Logged(line.workload, shape, choice, line.time_us)
+        context = Context(line.collective, line.size_bytes, mask, line.calls)
+        choice = Choice(context, line.action, line.probability, line.probe)
+        yield Logged(line.workload, shape, choice, line.time_us, line.default_us, line.key)

@@ -13,7 +13,7 @@ from nccl_tuner.errors import InvalidInputError
 from nccl_tuner.vocabulary import MAX_SIZE_BYTES, Collective
 from nccl_tuner_offline.formats.decision_log import entries
 from nccl_tuner_offline.formats.files import first_lines, json_lines, lines, opened
-from nccl_tuner_offline.logged import Logged
+from nccl_tuner_offline.formats.logged_traces import from_decisions
 from nccl_tuner_offline.pairs import SHARDED
 from nccl_tuner_offline.trace import Call, Trace
 
@@ -42,7 +42,14 @@ def read_trace(path: Path) -> tuple[Trace, Counter[str]]:
     left_out = Counter[str]()
     with opened(path) as file:
         start = first_lines(file)
-        found = _from_any_log(start, chain(io.StringIO(start), lines(file)))
+        text = chain(io.StringIO(start), lines(file))
+        first_line, _, _ = start.lstrip().partition("\n")
+        if not _JSON_START.match(start):
+            found = _from_debug_log(text)
+        elif '"header"' in first_line:
+            found = _from_inspector(json_lines(text))
+        else:
+            return from_decisions(entries(json_lines(text)))
         trace = Trace.of(_calls_among(found, left_out))
         if not trace.kinds:
             raise InvalidInputError(
@@ -50,21 +57,6 @@ def read_trace(path: Path) -> tuple[Trace, Counter[str]]:
                 "NCCL_DEBUG_SUBSYS=INIT,COLL, or one JSON object on every line, from NCCL Inspector or the service"
             )
     return trace, left_out
-
-
-def from_decisions(log: Iterable[Logged]) -> Iterator[Call]:
-    for entry in log:
-        shape = entry.shape
-        yield Call(shape.collective, entry.choice.context.size_bytes, shape.nodes, shape.ranks)
-
-
-def _from_any_log(start: str, text: Iterable[str]) -> Iterator[CallOrReason]:
-    if not _JSON_START.match(start):
-        return _from_debug_log(text)
-    first_line, _, _ = start.lstrip().partition("\n")
-    if '"header"' in first_line:
-        return _from_inspector(json_lines(text))
-    return from_decisions(entries(json_lines(text)))
 
 
 def _calls_among(found: Iterable[CallOrReason], left_out: Counter[str]) -> Iterator[Call]:

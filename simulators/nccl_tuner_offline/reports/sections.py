@@ -14,8 +14,8 @@ from nccl_tuner_offline.clusters.calibration import Calibration, Medians
 from nccl_tuner_offline.clusters.timings import Timings
 from nccl_tuner_offline.measurements import Measurement, Shape, by_shape, medians
 from nccl_tuner_offline.reports.blocks import Block, Chart, Heading, Table, percent
-from nccl_tuner_offline.simulation.disturbances import Noise, Stalls
 from nccl_tuner_offline.simulation.job import Job, run
+from nccl_tuner_offline.simulation.scenarios import QUIET
 from nccl_tuner_offline.simulation.tuners import LocalTuner
 from nccl_tuner_offline.units import size
 
@@ -26,8 +26,6 @@ _LEAST_HEADROOM = 0.03
 
 _RACE_ROUNDS = 150
 _RACE_SEEDS = 3
-_RACE_NOISE = 0.02
-_RACE_STALL_CHANCE = 0.002
 
 _POINTS_PER_CURVE = 300
 _LEAST_LOSS_PERCENT = 0.01  # A log scale cannot show 0.
@@ -139,7 +137,7 @@ def _job_on(shape: Shape, measurements: Sequence[Measurement]) -> Job | None:
     if not spanned:
         return None
     sizes = spanned[:: _stride(len(spanned))]
-    return Job(calibration.timings(sizes), sizes, _RACE_ROUNDS, (Noise(_RACE_NOISE), Stalls(_RACE_STALL_CHANCE)))
+    return Job(calibration.timings(sizes), sizes, _RACE_ROUNDS, QUIET)
 
 
 def _losses(job: Job, policy_name: str, seed: int) -> Array:

@@ -1,8 +1,9 @@
-"""A simulated training job, which asks a tuner for actions, runs them on a cluster and reports the times."""
+"""A simulated job on decisions: it asks a tuner for actions, runs them on a cluster and reports the times."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from nccl_tuner.context import Context
 from nccl_tuner.learning.arrays import Array
 from nccl_tuner.vocabulary import Action
 from nccl_tuner_offline.clusters.timings import Timings
-from nccl_tuner_offline.simulation.disturbances import Disturbance
-from nccl_tuner_offline.simulation.tuners import Report, Tuner
+from nccl_tuner_offline.simulation.disturbances import Disturbance, measured_times, true_timings
+from nccl_tuner_offline.simulation.tuners import Tuner
+
+_WANDER_OCTAVES = 0.5  # Each way.
 
 
 @dataclass(frozen=True)
@@ -35,53 +38,54 @@ class Run:
     losses: Array
     default_losses: Array
     final: Timings
+    """The cluster as it was in the last round."""
     learned: list[Action]
 
     def learned_times(self) -> Array:
-        columns = [self.final.actions.index(action) for action in self.learned]
-        return self.final.times_us[np.arange(len(columns)), columns]
+        return self.final.under(self.learned)
 
 
 def break_even(savings: Array) -> int | None:
-    """The round from which tuning is ahead of `default` for good, exploring included."""
-    behind = np.flatnonzero(np.cumsum(savings) <= 0)
-    first = int(behind[-1]) + 2 if len(behind) else 1
-    return first if first <= len(savings) else None
+    """The round, counted from 1, from which tuning is ahead of `default` for good, exploring included."""
+    rounds_behind = np.flatnonzero(np.cumsum(savings) <= 0) + 1
+    last_behind = int(rounds_behind.max(initial=0))
+    return last_behind + 1 if last_behind < len(savings) else None
 
 
 def run(job: Job, tuner: Tuner, seed: int, on_round: Callable[[], object] = lambda: None) -> Run:
     rng = np.random.default_rng([seed, 0])
-    cluster, rows = job.cluster, np.arange(len(job.sizes))
-    steady = cluster.at(job.sizes)
-    column = {action: i for i, action in enumerate(cluster.actions)}
-    waiting: deque[tuple[Report, list[float]]] = deque()
-    ran, default, best = np.empty((3, job.rounds, len(rows)))
-
-    def truth(timings: Timings, step: int) -> Timings:
-        for disturbance in job.disturbances:
-            timings = disturbance.truth(timings, step)
-        return timings
-
-    def contexts(timings: Timings) -> list[Context]:
-        return [Context(cluster.collective, size, cluster.actions) for size in timings.sizes]
+    steady = job.cluster.at(job.sizes)
+    unsent_reports: deque[Callable[[], None]] = deque()
+    losses = np.empty(job.rounds)
+    default_losses = np.empty(job.rounds)
 
     for step in range(job.rounds):
-        now = truth(_wandered(job, rng) if job.ragged else steady, step)
-        actions, report = tuner.decide(contexts(now))
-        times = ran[step] = now.times_us[rows, [column[action] for action in actions]]
-        default[step], best[step] = now.times_us[:, 0], now.times_us.min(axis=1)
-        for disturbance in job.disturbances:
-            times = disturbance.measured(times, rng)
-        waiting.append((report, times.tolist()))
-        while len(waiting) > (job.delay if step < job.rounds - 1 else 0):
-            report, measured = waiting.popleft()
-            report(measured)
+        undisturbed = _wandered(job, rng) if job.ragged else steady
+        now = true_timings(undisturbed, job.disturbances, step)
+        actions, report = tuner.decide(_contexts(now))
+        times_us = now.under(actions)
+        losses[step] = (times_us / now.best_us - 1).mean()
+        default_losses[step] = (now.default_us / now.best_us - 1).mean()
+
+        measured_us = measured_times(times_us, job.disturbances, rng)
+        unsent_reports.append(partial(report, measured_us.tolist()))
+        if len(unsent_reports) > job.delay:
+            send = unsent_reports.popleft()
+            send()
         on_round()
 
-    losses, default_losses = ((times / best - 1).mean(axis=1) for times in (ran, default))
-    return Run(losses, default_losses, truth(steady, job.rounds - 1), tuner.leaders(contexts(steady)))
+    for send in unsent_reports:
+        send()
+    final = true_timings(steady, job.disturbances, job.rounds - 1)
+    return Run(losses, default_losses, final, tuner.leaders(_contexts(steady)))
+
+
+def _contexts(timings: Timings) -> list[Context]:
+    return [Context(timings.collective, size_bytes, timings.actions) for size_bytes in timings.sizes]
 
 
 def _wandered(job: Job, rng: np.random.Generator) -> Timings:
-    sizes = np.array(job.sizes) * 2 ** rng.uniform(-0.5, 0.5, len(job.sizes))
-    return job.cluster.at(sizes.clip(job.cluster.sizes[0], job.cluster.sizes[-1]).round().astype(int).tolist())
+    octaves = rng.uniform(-_WANDER_OCTAVES, _WANDER_OCTAVES, len(job.sizes))
+    sizes = np.array(job.sizes) * 2**octaves
+    within_range = sizes.clip(min(job.cluster.sizes), max(job.cluster.sizes))
+    return job.cluster.at(within_range.round().astype(int).tolist())
