@@ -11,6 +11,8 @@ NAMES = (
     "policy_cost",
     "overhead",
     "offline",
+    "plans",
+    "job",
     "regret",
     "warm_start",
     "soak",

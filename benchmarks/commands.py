@@ -20,7 +20,7 @@ def timed(name, command, runs):
 
 def main():
     print("| command | ms |\n|---|---|")
-    for code in ("pass", "import nccl_tuner; tuner.Client()"):
+    for code in ("pass", "import nccl_tuner; nccl_tuner.Client()"):
         timed(f'python -c "{code}"', [sys.executable, "-c", code], runs=11)
     with tempfile.TemporaryDirectory() as folder, serving(f"{folder}/db", stderr=subprocess.DEVNULL) as (_, url):
         for arguments, runs in (

@@ -8,7 +8,8 @@ import numpy as np
 
 from nccl_tuner.context import Context
 from nccl_tuner.learning import policies
-from nccl_tuner.learning.policies.default import DefaultPolicy
+from nccl_tuner.learning.observations import Observation
+from nccl_tuner.learning.policies.default.policy import DefaultPolicy
 from nccl_tuner.vocabulary import Collective
 from nccl_tuner_offline.clusters.builtin import CLUSTERS
 
@@ -23,8 +24,8 @@ def cycles(policy, cluster, batch, count, rng):
     ]
     start = time.process_time()
     for first in range(0, count, batch):
-        for i, choice in enumerate(policy.decide(contexts[first : first + batch], rng), first):
-            policy.learn(choice, times[i][choice.action])
+        choices = policy.decide(contexts[first : first + batch], rng)
+        policy.learn([Observation(choice, times[i][choice.action]) for i, choice in enumerate(choices, first)])
     return (time.process_time() - start) / count * 1e6
 
 
@@ -35,6 +36,7 @@ def memory(policy, cluster):
     gc.collect()
     tracemalloc.start()
     copy = policies.load("default", state)
+    copy.refresh()
     for size in cluster.sizes:
         copy.probabilities(Context(cluster.collective, size, cluster.actions))
     gc.collect()

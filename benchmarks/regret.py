@@ -8,16 +8,20 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.peers import Mabwiser, VowpalWabbit
-from nccl_tuner.context import locate
+from nccl_tuner import Action
+from nccl_tuner.context import Context
 from nccl_tuner.learning import policies
-from nccl_tuner.learning.evidence.appraisal import Appraisal, gain
+from nccl_tuner.learning.evidence import gains
+from nccl_tuner.learning.evidence.proof import Proof
 from nccl_tuner_offline.clusters.family import random_cluster
 from nccl_tuner_offline.reports.blocks import Chart
 from nccl_tuner_offline.reports.charts import svg
+from nccl_tuner_offline.simulation.disturbances import true_timings
 from nccl_tuner_offline.simulation.job import run
 from nccl_tuner_offline.simulation.scenarios import SCENARIOS, scenario
 from nccl_tuner_offline.simulation.tuners import LocalTuner
@@ -39,18 +43,52 @@ PEERS = {"MABWiser": partial(Mabwiser, 0.03), "Vowpal Wabbit": partial(VowpalWab
 PLOTTED = ("default policy", "UCB1 0.03", "Thompson 0.02", "sweep, then fix", "always default", *PEERS)
 
 
+def create_policy(contender):
+    return policies.create(policies.SETTINGS.validate_python(CONTENDERS[contender]))
+
+
+class Played(NamedTuple):
+    losses: np.ndarray
+    """In each round."""
+    covered: bool | None
+    """Whether the interval on the gain held the truth. None if there was no interval to test."""
+
+
 def play(case):
-    """The loss in each round, and whether the interval covered the true gain."""
     contender, name, seed, rounds = case
-    job = scenario(name, cluster := random_cluster(seed), seed, rounds)
+    job = scenario(name, random_cluster(seed), seed, rounds)
     if contender in PEERS:
-        return run(job, PEERS[contender](seed), seed).losses, False
-    policy = policies.create(policies.SETTINGS.validate_python(CONTENDERS[contender]))
+        return Played(run(job, PEERS[contender](seed), seed).losses, None)
+    policy = create_policy(contender)
     played = run(job, LocalTuner(policy, seed), seed)
-    table = {locate(size)[0]: action for size, action in zip(played.final.sizes, played.learned, strict=True)}
-    believed = gain(Appraisal(policy.evidence[cluster.collective]).share(table))
-    truth = played.final.times_us[:, 0].sum() / played.learned_times().sum() - 1
-    return played.losses, believed.low - 1e-9 <= truth <= believed.high + 1e-9
+    return Played(played.losses, interval_covers(policy, job))
+
+
+def interval_covers(policy, job):
+    """The gain is that of the leaders that were compared with `default`. Every other size counts as untuned.
+
+    Without such a leader the interval has no width and could not miss, so the answer is None.
+    """
+    cluster = job.cluster
+    series = policy.evidence[cluster.collective]
+    proof = Proof(series)
+    sites = list(series.sites.values())
+    sizes = [min(max(site.typical_size(), min(cluster.sizes)), max(cluster.sizes)) for site in sites]
+    shares = []
+    compared_leaders = []
+    for site in sites:
+        leader = policy.leader(Context(cluster.collective, site.size_bytes, cluster.actions))
+        advantage = proof.advantage(site, leader)
+        shares.append(gains.share(series, site, advantage))
+        compared_leaders.append(leader if advantage else Action.DEFAULT)
+    if not any(share.advantage for share in shares):
+        return None
+
+    final = true_timings(cluster.at(sizes), job.disturbances, job.rounds - 1)
+    calls = np.array([site.calls for site in sites])
+    true_gain = float(calls @ final.default_us / (calls @ final.under(compared_leaders)) - 1)
+    believed = gains.gain(shares)
+    return believed.low <= true_gain <= believed.high
 
 
 def score(losses, axis):
@@ -71,11 +109,13 @@ def main():
     with ProcessPoolExecutor() as pool:
         for contender in CONTENDERS | PEERS:
             cases = product([contender], SCENARIOS, range(options.clusters), [options.rounds])
-            losses, covered = map(np.array, zip(*pool.map(play, cases, chunksize=10), strict=True))
+            runs = list(pool.map(play, cases, chunksize=10))
+            losses = np.array([played.losses for played in runs])
+            covered = [played.covered for played in runs if played.covered is not None]
             curves[contender] = score(losses.cumsum(axis=1) / np.arange(1, options.rounds + 1), axis=0)
             by_scenario = score(losses.mean(axis=1).reshape(len(SCENARIOS), -1), axis=1)
             cells = [f"{value:.2f}" for value in (*by_scenario, curves[contender][-1], 100 * losses.mean())]
-            held = "" if contender in PEERS else f"{covered.mean():.0%}"
+            held = f"{np.mean(covered):.0%} of {len(covered)}" if covered else ""
             print(f"| {contender} |", " | ".join(cells), f"| {held} |", flush=True)
     if options.plot:
         lines = {name: dict(enumerate(curve.tolist(), 1)) for name, curve in curves.items() if name in PLOTTED}

@@ -34,7 +34,7 @@ async def fill(db, jobs):
         connection.execute("CREATE TEMP TABLE copies (new_id, new_name, original)")
         copies = [(j.workload.id, j.workload.name, jobs[i % Job.CLUSTERS].workload.id) for i, j in enumerate(jobs)]
         connection.executemany("INSERT INTO copies VALUES (?, ?, ?)", sorted(copies[Job.CLUSTERS :]))
-        for name in ("workloads", "snapshots", "decisions", "rewards", "answers"):
+        for name in ("workloads", "summaries", "snapshots", "plans", "decisions", "rewards", "answers"):
             key, *rest = (f'"{column.name}"' for column in metadata.tables[name].c)
             values = ", ".join(rest).replace('"name"', "new_name")
             connection.execute(

@@ -6,7 +6,7 @@ from nccl_tuner.learning import policies
 from nccl_tuner_offline.clusters.builtin import CLUSTERS
 from nccl_tuner_offline.clusters.family import random_cluster
 from nccl_tuner_offline.intervals import mean_and_margin
-from nccl_tuner_offline.simulation.disturbances import Drift, Noise, Stalls, leading_family
+from nccl_tuner_offline.simulation.disturbances import Drift, Noise, Spells, Stalls, leading_family
 from nccl_tuner_offline.simulation.job import Job, break_even, run
 from nccl_tuner_offline.simulation.tuners import LocalTuner
 
@@ -18,7 +18,8 @@ def test_the_default_is_one_of_the_pairs_and_is_right_in_places_and_wrong_in_oth
     times = CLUSTERS[name].timings(Collective.ALLREDUCE).times_us
     excess = times[:, 0] / times.min(axis=1) - 1
     assert (times[:, :1] == times[:, 1:]).any(axis=1).all()
-    assert (excess == 0).sum() >= 3
+    # `nvswitch` is fitted to published timings, and there the pick of NCCL's model is exactly the best at three sizes.
+    assert (excess == 0).sum() >= (3 if name == "nvswitch" else 5)
     assert 0.1 < excess.max() < 1.5
     assert (np.diff(times[:, 1:], axis=0) > 0).all()
 
@@ -52,12 +53,24 @@ def test_drift_slows_a_family_and_the_default_where_it_runs_that_family():
     assert drift.truth(INFINIBAND, 10) is INFINIBAND
 
 
+def test_spells_slow_every_size_and_action_alike_for_whole_stretches():
+    def slowdowns(seed):
+        spells = Spells(0.2, length=3, seed=seed)
+        return np.array([spells.truth(INFINIBAND, step).times_us / INFINIBAND.times_us for step in range(1500)])
+
+    by_stretch = slowdowns(seed=0).reshape(500, -1)
+    assert np.ptp(by_stretch, axis=1).max() < 1e-12
+    assert (by_stretch >= 1.2).mean() == pytest.approx(0.2, abs=0.05)
+    assert (by_stretch == 1).mean() == pytest.approx(0.8, abs=0.05)
+    assert not np.array_equal(slowdowns(seed=0), slowdowns(seed=1))
+
+
 def test_a_job_is_scored_on_true_times_and_reports_every_round_even_when_late():
     policy = policies.create(policies.SETTINGS.validate_python({"name": "always_default"}))
     job = Job(INFINIBAND, [2**30], 10, [Noise(0.5), Stalls(0.5)], delay=3)
     played = run(job, LocalTuner(policy, 0), 0)
     assert played.losses == pytest.approx([INFINIBAND.times_us[-1, 0] / INFINIBAND.times_us[-1].min() - 1] * 10)
-    assert policy.evidence[Collective.ALLREDUCE].buckets[30].tallies["default"].rewards == 10
+    assert policy.evidence[Collective.ALLREDUCE].sites[2**30].tallies["default"].rewards == 10
 
 
 @pytest.mark.parametrize(("losses", "round_"), [([0, 0, 0, 0], 1), ([0, 2.5, 0, 0], 3), ([0, 0, 0, 9], None)])

@@ -4,8 +4,9 @@ import pytest
 from nccl_tuner import Action, Collective, InvalidInputError
 from nccl_tuner.context import Choice, Context
 from nccl_tuner.learning import policies
+from nccl_tuner.learning.observations import Observation
 from nccl_tuner_offline.clusters.builtin import CLUSTERS
-from nccl_tuner_offline.evaluation import evaluate, fixed, learning
+from nccl_tuner_offline.evaluation import as_measurements, evaluate, fixed, learning
 from nccl_tuner_offline.formats.fixed_table import read_fixed_table
 from nccl_tuner_offline.logged import Logged
 from nccl_tuner_offline.measurements import Shape
@@ -29,7 +30,8 @@ def simulated_log(logger, seed, count=600):
     factors = Stalls(0.005).measured(Noise(0.05).measured(np.ones(count), rng), rng)
     for size, row, factor in zip(sizes, timings.times_us, factors, strict=True):
         [choice] = policy.decide([Context(ALLREDUCE, size, timings.actions)], rng)
-        policy.learn(choice, time_us := row[timings.actions.index(choice.action)] * factor)
+        time_us = row[timings.actions.index(choice.action)] * factor
+        policy.learn([Observation(choice, time_us)])
         log.append(Logged("w", SHAPE, choice, time_us))
     return log, timings.times_us * MEAN_FACTOR
 
@@ -83,6 +85,33 @@ def test_it_declines_with_the_reason_where_the_log_cannot_tell(logger, count, re
 def test_a_log_without_rewards_is_declined():
     log = [entry._replace(time_us=None) for entry in simulated_log(settings(name="default"), 0, 10)[0]]
     assert "no decision" in evaluate(log, fixed(lambda _: Action.DEFAULT)).reasons[0]
+
+
+def timed(size_bytes, action, time_us, calls=1, probe=False):
+    """An entry that was drawn evenly from two actions."""
+    context = Context(ALLREDUCE, size_bytes, (Action.DEFAULT, Action.RING_LL), calls)
+    return Logged("w", SHAPE, Choice(context, action, 0.5, probe), time_us, default_us=100.0 if probe else None)
+
+
+def test_probes_are_not_taken_for_decisions():
+    decisions = [timed(2**20, Action.DEFAULT, 100), timed(2**20, Action.RING_LL, 80)] * 50
+    probes = [timed(2**20, Action.RING_LL, 10, probe=True)] * 50
+    target = fixed(lambda _: Action.RING_LL)
+    assert evaluate(probes + decisions, target) == evaluate(decisions, target)
+    declined = evaluate(probes, target)
+    assert declined.doubly_robust is None
+    assert "only probes" in declined.reasons[0]
+    assert sorted(measurement.time_us for measurement in as_measurements(probes[:1])) == [10, 100]
+
+
+@pytest.mark.parametrize("other_size", [2**10, 2**20], ids=["between sizes", "within a size"])
+def test_each_decision_counts_by_its_calls(other_size):
+    rare = [timed(2**20, Action.DEFAULT, 100), timed(2**20, Action.RING_LL, 50)]
+    common = [timed(other_size, Action.DEFAULT, 100, calls=99), timed(other_size, Action.RING_LL, 110, calls=99)]
+    result = evaluate((rare + common) * 50, fixed(lambda _: Action.RING_LL))
+    true_gain = (75 + 99 * 105) / (50 + 99 * 110) - 1
+    assert result.self_normalised.estimate == pytest.approx(true_gain)
+    assert result.doubly_robust.estimate == pytest.approx(true_gain)
 
 
 def test_a_table_is_judged_as_the_plugin_would_run_it(saved, load):

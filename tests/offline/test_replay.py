@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from nccl_tuner import Collective, InvalidInputError
 from nccl_tuner.learning import policies
+from nccl_tuner.learning.observations import PROBE_CALLS
 from nccl_tuner_offline.clusters.builtin import CLUSTERS
 from nccl_tuner_offline.clusters.machines import Modelled
+from nccl_tuner_offline.formats.decision_log import read_log
 from nccl_tuner_offline.formats.traces import read_trace
 from nccl_tuner_offline.replay import Replay
 from nccl_tuner_offline.trace import Call, Trace
@@ -93,5 +95,71 @@ def test_step_time_is_the_sum_of_the_true_times_however_long_the_trace(repeats):
     )
     assert outcome.default_us == pytest.approx([times[:, 0].sum()] * 60)
     assert outcome.step_us[0] == outcome.default_us[0]
-    assert np.median(outcome.step_us[-20:]) == pytest.approx(times[:3, 1].sum() + times[3, 0])
+    running_us = outcome.step_us - outcome.probing_us
+    assert np.median(running_us[-20:]) == pytest.approx(times[:, 1].sum())
     assert outcome.best_us[0] < 0.8 * outcome.default_us[0]
+
+
+@pytest.mark.parametrize("name", policies.POLICIES)
+def test_every_policy_gets_its_first_plans_two_epochs_in_and_pays_for_its_probes(name):
+    trace = Trace.of(Call(collective, 32 * MIB) for collective in Collective)
+    settings = policies.SETTINGS.validate_python({"name": name})
+    times = Replay(trace, Modelled(PCIE), 5, 50).run(settings, 100, 0.02, 0, lambda: None)
+    assert times.step_us[:2].tolist() == times.default_us[:2].tolist()
+    assert (times.step_us - times.probing_us >= times.best_us * (1 - 1e-12)).all()
+    assert times.probing_us.any() == (name != "always_default")
+
+
+@pytest.mark.parametrize("collective", Collective)
+def test_every_collective_is_probed_at_the_cost_of_a_few_calls_of_each_side(collective):
+    replay = Replay(Trace.of([Call(collective, MIB)]), Modelled(PCIE), 100, 10)
+    times = replay.run(policies.DefaultSettings(), 10, 0, 0, lambda: None)
+    timings = PCIE.timings(collective, [MIB])
+    cheapest_probe_us = PROBE_CALLS * (timings.default_us + timings.best_us).item()
+    assert times.probing_us.max() * 10 >= cheapest_probe_us * (1 - 1e-12)
+
+
+def log_line(size_bytes, **fields):
+    """As the first release printed it, but for `fields`."""
+    workload = {"workload": "w", "name": "job", "nodes": 1, "ranks": 4, "fingerprint": {}}
+    request = {"collective": "allreduce", "size_bytes": size_bytes, "allowed": ["default", "tree/ll"], "key": None}
+    answer = {"id": "1", "action": "tree/ll", "probability": 0.5, "time_us": 9.0, "outcome": None}
+    return json.dumps(workload | request | answer | fields) + "\n"
+
+
+def test_a_log_is_read_with_or_without_calls_and_probes(saved):
+    released, probe = read_log(saved(log_line(8) + log_line(8, calls=70, probe=True, default_us=12.0)))
+    assert (released.choice.context.calls, released.choice.probe, released.default_us) == (1, False, None)
+    assert (probe.choice.context.calls, probe.choice.probe, probe.default_us) == (70, True, 12.0)
+
+
+@pytest.mark.parametrize("key", [None, "one call"])
+def test_decisions_without_calls_are_replayed_in_their_own_order(saved, key):
+    sizes = [8, MIB, 8, 8, 64]
+    trace, _ = read_trace(saved("".join(log_line(size, key=key) for size in sizes)))
+    assert [trace.kinds[kind].size_bytes for kind in trace.order] == sizes
+    assert trace.ordered
+
+
+def test_a_decision_is_replayed_as_often_as_its_calls_say_and_a_probe_never(saved):
+    epochs = [log_line(8, calls=10, key=key) + log_line(MIB, calls=30, key=key) for key in "ab"]
+    trace, left_out = read_trace(saved("".join(epochs) + log_line(64, probe=True, key="c")))
+    sizes = [trace.kinds[kind].size_bytes for kind in trace.order]
+    assert sizes == [MIB, 8, MIB, MIB] * 20
+    assert (trace.ordered, trace.epoch_calls) == (False, 40)
+    assert list(left_out.values()) == [1]
+
+
+def test_calls_beyond_the_limit_are_left_out_and_counted(saved):
+    trace, left_out = read_trace(saved(log_line(8, calls=5) + log_line(8, calls=10**12)))
+    assert len(trace.order) == 5
+    assert list(left_out.values()) == [10**12]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"probe": True}, "only probes"), ({"calls": 10**12}, "over the limit"), ({"calls": 0}, "line 1: calls")],
+)
+def test_a_log_that_gives_no_trace_says_why(saved, fields, cause):
+    with pytest.raises(InvalidInputError, match=cause):
+        read_trace(saved(log_line(8, **fields)))

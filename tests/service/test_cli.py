@@ -11,9 +11,22 @@ from tests.support import MIB, cli, measured_table, printed
 def test_the_demo_shows_a_gain_says_it_is_simulated_and_leaves_nothing_behind(tmp_path):
     text = printed("demo", cwd=tmp_path)
     assert text.startswith("Simulated")
-    assert re.search(r"32 MiB +ring/simple +[\d.]+ +tree/simple +[\d.]+ +\+4\d\.\d%", text)
+    assert re.search(r"1150 +25 MiB +ring/simple +[\d.]+ +tree/simple +[\d.]+ +\+4\d\.\d%", text)
     assert "Cost of learning" in text
+    assert re.search(r"Probes: \d+.* [\d.]+% of the time", text)
+    assert re.search(r"service proves.*: \+\d\d\.\d% \(\+\d\d\.\d% to .*\nTrue gain.*: \+4\d\.\d%", text)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_demo_prints_the_fields_of_simulate_and_a_proven_gain_near_the_true_one():
+    demo = json.loads(printed("demo", "--json"))
+    simulated = json.loads(printed("simulate", "--rounds", 2, "--json"))
+    assert demo.keys() - simulated.keys() == {"probes", "probing_cost", "gain", "true_gain"}
+    assert demo.keys() > simulated.keys()
+    assert demo["sizes"][0].keys() == {"calls", *simulated["sizes"][0]}
+    assert 0 < demo["probing_cost"] < demo["time_lost"] < 0.03
+    assert 0.3 < demo["gain"]["low"] < demo["gain"]["high"]
+    assert demo["gain"]["estimate"] == pytest.approx(demo["true_gain"], abs=0.08)
 
 
 def test_300_rounds_over_http_find_the_best_actions_on_real_timings(url):

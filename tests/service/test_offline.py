@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from nccl_tuner import Collective, Time, Workload
+from nccl_tuner import Collective, Request, Time, Workload
 from nccl_tuner_offline.clusters.builtin import CLUSTERS
 from nccl_tuner_offline.simulation.disturbances import Noise
 from nccl_tuner_offline.simulation.job import Job, run
+from nccl_tuner_offline.simulation.planned_job import PlannedJob, run_on_plans
 from nccl_tuner_offline.simulation.tuners import RemoteTuner
 from tests.offline.perf_logs import DEBUG, log
 from tests.support import MIB, cli, printed, rendered
@@ -156,6 +157,50 @@ def test_the_log_exports_whole_and_can_be_evaluated_and_replayed(url, client, wo
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:20]))
     declined = cli("evaluate", path, "--action", "tree/ll")
     assert (declined.returncode, "cannot be judged" in declined.stdout) == (3, True)
+
+
+def test_a_job_on_plans_is_replayed_from_its_totals_and_its_probes_are_never_judged_as_decisions(
+    url, client, workload, tmp_path
+):
+    job = PlannedJob(PCIE, {4096: 100, 32 * MIB: 1000}, 30, [Noise(0.02)])
+    tuner = RemoteTuner(client, replace(workload, nodes=1, ranks=4))
+    played = run_on_plans(job, tuner, 0)
+    assert tuner.leaders(job.contexts())[1] == "tree/simple"
+
+    replayed = json.loads(printed("replay", "--workload", workload.name, "--url", url, "--json"))
+    assert replayed["calls_per_step"] == 22
+    assert replayed["default_step_ms"] == pytest.approx(played.default_us[0] / 50 / 1e3, rel=0.01)
+    assert 0 < replayed["policies"][0]["probing_ms"] < 0.01 * replayed["default_step_ms"]
+
+    path = tmp_path / "log.jsonl"
+    path.write_text(printed("log", workload.name, "--url", url))
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    assert len(lines) == played.probes
+    assert all(line["probe"] and line["default_us"] and line["calls"] in (100, 1000) for line in lines)
+    refused = cli("replay", path)
+    assert (refused.returncode, "use --workload" in refused.stderr) == (1, True)
+    declined = cli("evaluate", path, "--policy", "default", "--report", tmp_path / "report.html")
+    assert (declined.returncode, "only probes" in declined.stdout) == (3, True)
+
+
+def test_replay_asks_for_the_length_of_a_step_where_no_probe_shows_an_epoch(url, client, workload):
+    client.plan(workload, "allreduce", MIB, allowed=[], calls=500)
+    arguments = "replay", "--workload", workload.name, "--url", url
+    assert "give --calls-per-step" in cli(*arguments).stderr
+    assert "Collectives per step: 10." in printed(*arguments, "--calls-per-step", 10)
+
+
+def test_replay_takes_a_call_for_decisions_as_an_epoch(url, client, workload):
+    client.decide_batch(workload, [Request("allreduce", 8, calls=50), Request("allreduce", MIB, calls=450)])
+    result = cli("replay", "--workload", workload.name, "--url", url)
+    assert "epoch of 500 calls" in result.stderr
+    assert "Collectives per step: 10." in result.stdout
+
+
+def test_the_log_at_a_step_never_passes_probes_off_as_what_ran(url, client, workload):
+    assert client.plan(workload, "allreduce", MIB, calls=5000, key="a/step-1").probes
+    result = cli("log", workload.name, "--step", 100, "--url", url)
+    assert (result.stdout, "not logged" in result.stderr) == ("", True)
 
 
 def test_a_report_is_one_page_that_a_browser_draws_with_users_text_as_text(url, workload, table, tmp_path):
