@@ -11,7 +11,7 @@ from nccl_tuner.vocabulary import Action
 
 ABSURD = 2.5  # A shift this large, 12-fold, may be a wrong unit. It is believed only when it is repeated.
 FALSE_ALARM = 3e-6  # Wild samples announce a change once stalls would explain them less often than this.
-PROBE_FALSE_ALARM = 3e-4  # A probe is a median, and so stalls less; and a false alarm costs only more probes.
+PROBE_FALSE_ALARM = 0.012  # A probe is a median, and so stalls less; and a false alarm costs only more probes.
 LEAST_STALL_SHARE = 0.004
 MOST_REPEATS = 8
 BRIEF = 5.0  # A regime that ends within this many rounds was a glitch, and is not worth remembering.
@@ -46,7 +46,7 @@ def hold(series: Series, wild: Wild) -> None:
     site = series.sites[wild.site]
     if wild.shift < 0 or site.present.relative:
         series.news += 1
-    if site.present.cells[wild.action].runs < 2:
+    if site.present.cells[wild.action].runs < 2 and not site.present.relative:
         # One sample against another. Stalls only slow things down, so the faster is believed.
         repeated = any(other.same_cell(wild) and other.agrees(wild) for other in series.held)
         if repeated or -ABSURD < wild.shift < 0:
@@ -173,6 +173,7 @@ def _begin_regime(series: Series, herald: Wild, witnesses: Sequence[Wild], retur
         if site.former.relative:
             anchor(site, series.now)
     series.held = []
+    series.lurched = None
     series.changed = series.now
     series.shift = herald.shift
     series.herald = herald

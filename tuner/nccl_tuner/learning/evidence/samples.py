@@ -24,7 +24,7 @@ RUNNING_TURNS = 2  # An action that ran this recently at a site shows the level 
 LARGEST_QUORUM = 4
 PROBE_NOISE = 1.5
 UNSHARED = 0.2  # Of a move in the level, the share that an action which was not running may have missed.
-LEVEL_STEP = 0.2  # How far a probe's `default` moves its site's times, at most, in log time.
+LEAST_LURCH = 0.2  # A move of this much in the log time of a probe's `default` is news.
 
 
 @dataclass(slots=True)
@@ -155,8 +155,12 @@ def _relate_to_default(series: Series, samples: list[Sample]) -> None:
         site.present.cells[Action.DEFAULT] = Cell(0.0, typical - series.level.value, series.now, MEMORY)
     anchor = changes.anchor(site, series.now)
     offset = typical - series.level.value - (anchor.y - site.slope * anchor.x)
-    if not series.held:
-        site.shift_level(min(max(offset / 2, -LEVEL_STEP), LEVEL_STEP))
+    if abs(offset) > max(WILD * math.sqrt(series.noise_in(site)), LEAST_LURCH):
+        series.lurched = site.size_bytes
+        series.news += 1
+    else:
+        offset /= 2
+    series.shift_site(site, offset)
     for sample, own in zip(samples, defaults, strict=True):
         beside = pooled if abs(own - typical) < band else own
         sample.y += anchor.y - site.slope * anchor.x - beside

@@ -74,6 +74,8 @@ class Series:
     residuals: int = 3
     level: Level = field(default_factory=Level)
     held: list[Wild] = field(default_factory=list)
+    lurched: int | None = None
+    """A site at which a probe has just found `default`'s own time far from the last."""
     stall_share: float = 0.01
     changes: int = 0
     changed: float = 0.0
@@ -123,6 +125,12 @@ class Series:
         self.now += 1 / self.in_use
         site.request(context.size_bytes, context.mask, context.calls, self.now)
         return site
+
+    def shift_site(self, site: Site, shift: float) -> None:
+        """Move every action's time there alike."""
+        for cell in (*site.present.cells.values(), *site.former.cells.values()):
+            cell.y += shift
+        self.held = [wild._replace(y=wild.y + shift) if wild.site == site.size_bytes else wild for wild in self.held]
 
     def noise_in(self, site: Site) -> float:
         """A site's noise, which leans on the collective's until it has many residuals of its own."""

@@ -121,11 +121,6 @@ class Site:
     def tally(self, action: Action) -> Tally:
         return self.tallies.get(action) or self.tallies.setdefault(action, Tally())
 
-    def shift_level(self, shift: float) -> None:
-        """Move every action's time alike."""
-        for cell in (*self.present.cells.values(), *self.former.cells.values()):
-            cell.y += shift
-
     def fit_slope(self, guess: float, noise: float) -> None:
         """Pool the cells' slopes. Time grows little faster than size, and rarely falls."""
         prior = noise / SLOPE_SPREAD**2

@@ -43,6 +43,15 @@ class Actor:
     def leader(self, mask: Mask) -> Action:
         return max(mask, key=lambda action: self.values[action.number])
 
+    def advise(self, values: Floats) -> None:
+        """Take the critic's latest values. What was on trial is chosen anew."""
+        self.values = values
+        self.on_trial.clear()
+        self.cached = None
+
+    def lead_over_default(self, action: Action) -> float:
+        return self.values[action.number] - self.values[Action.DEFAULT.number]
+
     def next_step(self, mask: Mask) -> Step:
         """One entropy-regularised natural-gradient step, for all actions at once:
 

@@ -6,25 +6,33 @@ from nccl_tuner.learning.policies.default.actor import Actor
 from nccl_tuner.vocabulary import Action, Mask
 
 LEAST_WORTH = 0.02  # A smaller gain is not worth proving.
-COST_SHARE = 0.006  # Beyond the least number of comparisons, they may cost this share of a site's time.
-SETTLING_ROUNDS = 100.0  # A regime that follows a change may not last, so it is given this long first.
+COST_SHARE = 0.006  # On decisions, comparisons beyond the least number may cost this share of a site's time.
+SETTLING_ROUNDS = 100.0  # A regime that follows a change may not last, so on decisions it is given this long first.
 
 
-def worth_proving(proof: Proof, site: Site, actor: Actor, mask: Mask, planning: bool) -> bool:
+def worth_proving(proof: Proof, site: Site, actor: Actor, mask: Mask) -> bool:
+    """Whether it is not proven yet, and could be with the comparisons that are kept."""
     leader = actor.leader(mask)
-    believed = actor.values[leader.number] - actor.values[0]
-    if leader is Action.DEFAULT or believed < LEAST_WORTH:
+    believed = actor.lead_over_default(leader)
+    if believed < LEAST_WORTH:
         return False
-    series = proof.series
-    age = series.now if series.returned else series.now - series.changed
-    if not planning and series.changes and age < min(SETTLING_ROUNDS, series.changed):
-        return False
-    advantage = proof.advantage(site, leader)
-    if advantage is None or advantage.comparisons < LEAST_COMPARISONS:
+    if len(site.present.comparisons.get(leader, ())) < LEAST_COMPARISONS:
         return True
-    if advantage.proven:
+    advantage = proof.advantage(site, leader)
+    if advantage is None or advantage.proven:
         return False
     margin = advantage.high - advantage.estimate
-    needed = advantage.comparisons * (margin / (believed - LEAST_GAIN)) ** 2
-    affordable = planning or len(site.present.comparisons[leader]) * believed < COST_SHARE * age
-    return affordable and needed < COMPARISONS_KEPT
+    return advantage.comparisons * (margin / (believed - LEAST_GAIN)) ** 2 < COMPARISONS_KEPT
+
+
+def worth_comparing(proof: Proof, site: Site, actor: Actor, mask: Mask) -> bool:
+    """The same on decisions, where each comparison runs the job's own data on the slower choice."""
+    series = proof.series
+    age = series.now if series.returned else series.now - series.changed
+    if series.changes and age < min(SETTLING_ROUNDS, series.changed):
+        return False
+    leader = actor.leader(mask)
+    made = len(site.present.comparisons.get(leader, ()))
+    if made > LEAST_COMPARISONS and made * actor.lead_over_default(leader) > COST_SHARE * age:
+        return False
+    return worth_proving(proof, site, actor, mask)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -43,6 +43,8 @@ class Belief:
     covariance: Array
     excesses: dict[Action, list[float]]
     """Each action's measured log times over the best of their sites, with none shrunk by `FAR`."""
+    former_mean: Array | None = None
+    """The mean as the former regime alone would have it, if there is one."""
 
     @cached_property
     def tried(self) -> Flags:
@@ -52,6 +54,13 @@ class Belief:
     @cached_property
     def positions(self) -> Array:
         return _positions(self.sites)
+
+    @cached_property
+    def families(self) -> Array:
+        """A row for each algorithm and each protocol, with 1 for the actions that use it."""
+        parts = [(action.algorithm, action.protocol) for action in self.actions]
+        names = dict.fromkeys(name for pair in parts for name in pair if name)
+        return np.array([[name in pair for pair in parts] for name in names], dtype=float).reshape(-1, len(parts))
 
     def variance_from_default(self) -> Array:
         """By [site, action], of the action's log time less that of `default`."""
@@ -96,9 +105,11 @@ def believe(series: Series, sites: Sequence[Site]) -> Belief:
     former = [reading for reading in survey.readings if reading.former]
     if former:
         # The prior belongs to the former regime, and the present one lies a step away from it.
-        step = prior.change(positions, actions, conditioned(former).twins, series.shift)
+        before = conditioned(former)
+        step = prior.change(positions, actions, before.twins, series.shift)
         unanchored = np.diag([float(site.present.relative or site.former.relative) for site in sites])
         belief = conditioned(survey.readings, step + np.kron(unanchored, np.ones((len(actions), len(actions)))))
+        belief = replace(belief, former_mean=before.mean)
     else:
         belief = conditioned(survey.readings)
 

@@ -5,6 +5,7 @@ from collections.abc import Container
 
 import numpy as np
 
+from nccl_tuner.learning.arrays import Array
 from nccl_tuner.learning.evidence.changes import ABSURD
 from nccl_tuner.learning.policies.default.critic import expected_improvement
 from nccl_tuner.learning.policies.default.streams import Streams, Trial
@@ -16,6 +17,8 @@ LEAST_COST = 0.003  # No trial is free. Without this, ties would be retried with
 WAITING = 0.02  # Beside the best trial, another starts only if a round's delay would forgo this share of its cost.
 RUNS = np.array([1, 6])  # One run cannot part near ties, so a trial may be longer.
 LARGEST_GAP = 20.0
+LEAST_STAKE = 1e-6
+WITNESS_COST = 0.3  # Added to each cost, so that a near twin of the leader is not chosen for being free.
 RECOVERY_ROUNDS = 125.0  # How long a slowdown is expected to last, beyond its age.
 VISIBLE = 4.5  # Deviations by which an action must have slowed for one run to show its recovery,
 LEAST_VISIBLE = 0.12  # and the least such shift in log time.
@@ -79,7 +82,8 @@ def recovery_check(streams: Streams) -> tuple[Trial, float] | None:
     checks = []
     for stream in streams.each if series.changes else ():
         site = stream.site
-        present = _believed(streams, stream.row, stream.mask)
+        believed = zip(streams.belief.actions, streams.belief.mean[stream.row].tolist(), strict=True)
+        present = {action: y for action, y in believed if action in stream.mask}
         former = {
             action: estimate.mean
             for action, estimate in series.estimates(site, site.former).items()
@@ -105,49 +109,36 @@ def recovery_check(streams: Streams) -> tuple[Trial, float] | None:
 
 
 def witness(streams: Streams) -> Trial | None:
-    """All that is running has slowed. This is the cheapest run that would show whether the other actions have too:
-    a measured one that has as little as possible in common with those that are running."""
+    """All that is running has slowed. This is the run that would best show, for its cost, whether the other actions
+    have too: one that was measured before, and has little in common with those that are running."""
     belief = streams.belief
-    twins = belief.twins
-    running = np.zeros(len(belief.actions))
-    options = []
-    for stream in streams.each:
-        believed = _believed(streams, stream.row, stream.mask)
-        leader = min(believed, key=believed.__getitem__)
-        running += _pairs(belief.actions, leader, twins[stream.row]) / len(streams.each)
-        for action in stream.site.present.cells.keys() & believed.keys() - {leader}:
-            options.append((stream, action, math.expm1(min(believed[action] - believed[leader], LARGEST_GAP))))
-    if not options:
+    believed = np.where(streams.offered, belief.mean[streams.rows], np.inf)
+    leaders = believed.argmin(axis=1)
+    each = np.arange(len(leaders))
+
+    # By [stream, action, family], the chance that the action belongs to it.
+    members = np.tile(belief.families.T, (len(leaders), 1, 1))
+    members[:, 0] = belief.twins[streams.rows] @ belief.families.T
+    running = members[each, leaders].mean(axis=0)
+    telling = members @ (1 - running)
+
+    measured = [[action in stream.site.present.cells for action in belief.actions] for stream in streams.each]
+    cost = np.expm1((believed - believed[each, leaders, None]).clip(max=LARGEST_GAP))
+    merit = streams.offered * measured * telling**2 / (cost + WITNESS_COST)
+    merit[each, leaders] = 0
+    if not merit.any():
         return None
-
-    algorithms = np.array([action.algorithm or "" for action in belief.actions])
-    protocols = np.array([action.protocol or "" for action in belief.actions])
-    unrelated = (0.6 * (algorithms[:, None] != algorithms) + 0.4 * (protocols[:, None] != protocols)) @ running
-
-    def merit(option: tuple) -> tuple[float, int]:
-        stream, action, cost = option
-        telling = _pairs(belief.actions, action, twins[stream.row]) @ unrelated
-        return telling**2 / (cost + 0.3), -action.number
-
-    stream, action, _ = max(options, key=merit)
-    return Trial(stream.site.size_bytes, action)
+    stream, column = divmod(int(merit.argmax()), len(belief.actions))
+    return Trial(streams.each[stream].site.size_bytes, belief.actions[column])
 
 
-def _pairs(actions, action, twins):
-    return twins if action is Action.DEFAULT else np.array([float(other is action) for other in actions])
-
-
-def _believed(streams: Streams, row: int, mask) -> dict[Action, float]:
-    belief = streams.belief
-    return {action: y for action, y in zip(belief.actions, belief.mean[row].tolist(), strict=True) if action in mask}
-
-
-def _stakes(streams: Streams, log_times):
+def _stakes(streams: Streams, log_times: Array) -> Array:
     """What a share of each stream's time is worth. Where jobs do not say how often they call, all count alike."""
     if (streams.calls == 1).all():
         return np.ones(len(log_times))
-    stakes = streams.calls * np.exp(log_times - log_times.max())
-    return stakes / stakes.mean() + 1e-6
+    times = streams.calls * np.exp(log_times - log_times.max())
+    stakes: Array = (times / times.mean()).clip(LEAST_STAKE)
+    return stakes
 
 
 def _danger(excesses: list[float]) -> float:

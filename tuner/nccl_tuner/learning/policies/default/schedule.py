@@ -1,0 +1,144 @@
+"""What the coach keeps for each route: when to check, and what to put on trial."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from nccl_tuner.learning.arrays import Array
+from nccl_tuner.learning.evidence.proof import Proof
+from nccl_tuner.learning.evidence.series import Series
+from nccl_tuner.learning.policies.default import probes, sentinels, trials
+from nccl_tuner.learning.policies.default.actor import Actor
+from nccl_tuner.learning.policies.default.confirmation import worth_comparing, worth_proving
+from nccl_tuner.learning.policies.default.market import Market
+from nccl_tuner.learning.policies.default.sentinels import Sentinel
+from nccl_tuner.learning.policies.default.streams import Streams, Trial
+from nccl_tuner.vocabulary import Action
+
+LEAST_RISE = 0.08  # Of the level, to call for a witness.
+PROOF_SHARE = 1e-4  # Probes that only prove a leader may cost this share of the job's time,
+PROOF_SAVING_SHARE = 0.005  # and this share of what the leaders save.
+
+Pending = Sequence[tuple[int, Action]]
+"""The site and action of each trial or probe whose reward is awaited."""
+
+
+@dataclass(slots=True)
+class TrialSchedule:
+    """For decisions."""
+
+    checked: float = 0.0
+    """The round of the last check for a recovery."""
+    next_check: float | None = None
+    lowest_level: float = 0.0
+    """Since the last witness."""
+    calm: float = 0.0
+    """The last round in which the level was near that."""
+    witnesses: int = 0
+    wants_witness: bool = False
+
+    def is_due(self, series: Series) -> bool:
+        """A lasting rise of the level calls for a witness. Each that finds nothing makes the next wait longer."""
+        level = series.level.value
+        self.lowest_level = min(self.lowest_level, level)
+        if level - self.lowest_level < max(LEAST_RISE, 2 * math.sqrt(series.noise)):
+            self.calm = series.now
+        elif series.now - self.calm > self.witnesses:
+            self.lowest_level = level
+            self.witnesses += 1
+            self.wants_witness = True
+        return self.wants_witness or (self.next_check is not None and series.now >= self.next_check)
+
+    def begin_regime(self, series: Series) -> None:
+        self.lowest_level = series.level.value
+        self.witnesses = 0
+
+    def choose(self, streams: Streams, actors: Mapping[int, Actor], pending: Pending) -> list[Trial]:
+        series = streams.series
+        busy = {action for _, action in pending}
+        chosen = trials.worthwhile(streams, busy)
+
+        check = trials.recovery_check(streams)
+        if check:
+            trial, interval = check
+            if series.now - self.checked >= interval and trial.action not in busy:
+                chosen.append(trial)
+                self.checked = series.now
+            self.next_check = max(self.checked + interval, series.now + 1)
+        witness = trials.witness(streams) if self.wants_witness else None
+        if witness:
+            chosen.append(witness)
+
+        proof = Proof(series)
+        for stream in streams.each:
+            actor = actors[stream.site.size_bytes]
+            actor.confirming = worth_comparing(proof, stream.site, actor, stream.mask)
+        return chosen
+
+    def end_refit(self) -> None:
+        self.wants_witness = False
+
+
+@dataclass(slots=True)
+class ProbeSchedule:
+    """For plans."""
+
+    sentinels: list[Sentinel] = field(default_factory=list)
+    allowance_us: float = 0.0
+    """What may still be spent on proving leaders."""
+    credited: dict[int, float] = field(default_factory=dict)
+    """By each section's first site, the round up to which it has added to the allowance."""
+    witnesses: int = 0
+    witnessed: float = 0.0
+
+    def begin_regime(self) -> None:
+        self.sentinels = []
+        self.witnesses = 0
+
+    def choose(self, streams: Streams, values: Array, actors: Mapping[int, Actor], pending: Pending) -> list[Trial]:
+        market = Market(streams, values)
+        chosen = probes.worthwhile(market, Counter(pending))
+        fitted = {site.size_bytes for site in streams.belief.sites}
+        self.sentinels = [each for each in self.sentinels if each.site not in fitted] + sentinels.choose(market)
+
+        series = streams.series
+        if series.lurched in fitted and series.now - self.witnessed >= 2**self.witnesses - 1:
+            witness = sentinels.witness(market, series.lurched)
+            chosen += [witness] if witness else []
+            self.witnesses += 1
+            self.witnessed = series.now
+        # A wild probe is repeated, to show whether it was a stall.
+        chosen += [Trial(wild.site, wild.action) for wild in series.held if wild.site in fitted and wild.seen > series.now - 1.5]
+        busy = {*pending, *((trial.site, trial.action) for trial in chosen)}
+        return chosen + list(self._proofs(market, actors, busy))
+
+    def due_sentinels(self, series: Series, pending: Pending) -> Iterator[Trial]:
+        for sentinel in self.sentinels:
+            cell = series.sites[sentinel.site].present.cells.get(sentinel.action)
+            # One that has no time yet can notice little, so its first probe comes early.
+            due = cell.seen + sentinel.interval if cell else series.changed + sentinel.interval / 4
+            if series.now + 0.5 >= due and (sentinel.site, sentinel.action) not in pending:
+                yield Trial(sentinel.site, sentinel.action)
+
+    def _proofs(self, market: Market, actors: Mapping[int, Actor], busy: set[tuple[int, Action]]) -> Iterator[Trial]:
+        """Probes of the leaders that are not proven yet, those with the most at stake first."""
+        streams = market.streams
+        series = streams.series
+        section = streams.belief.sites[0].size_bytes
+        saving_us = max(market.untuned_round_us - market.round_us, 0)
+        rounds = series.now - self.credited.get(section, series.now)
+        self.allowance_us += rounds * (PROOF_SHARE * market.round_us + PROOF_SAVING_SHARE * saving_us)
+        self.credited[section] = series.now
+
+        proof = Proof(series)
+        leaders = (market.forced & (market.column == market.run)).nonzero()[0].tolist()
+        for offer in sorted(leaders, key=lambda offer: -market.stakes_us[offer]):
+            trial = market.trials[offer]
+            stream = streams.each[market.stream[offer]]
+            cost_us = float(market.costs_us[offer])
+            if cost_us > self.allowance_us or (trial.site, trial.action) in busy:
+                continue
+            if worth_proving(proof, stream.site, actors[trial.site], stream.mask):
+                self.allowance_us -= cost_us
+                yield trial
