@@ -19,7 +19,7 @@ from nccl_tuner_offline.clusters.family import random_cluster
 from nccl_tuner_offline.simulation.disturbances import Spells, congestion
 from nccl_tuner_offline.simulation.planned_job import PlannedJob, run_on_plans
 from nccl_tuner_offline.simulation.scenarios import NOISY, QUIET, USUAL
-from nccl_tuner_offline.simulation.tuners import LocalTuner, SizePlan
+from nccl_tuner_offline.simulation.tuners import LocalTuner, ProbeTimes, SizePlan
 
 CONDITIONS = ("quiet", "noisy", "spells", "drift", "few calls")
 
@@ -29,37 +29,48 @@ EPOCH_STEPS = 50
 SHORT_EPOCH_STEPS = 2
 SLOW_SHARE = 0.2
 
-# The sweeps. Advantages are logs of `default`'s time ÷ an action's.
+# For the sweeps, in logs of a ratio of times.
 LEAST_ADVANTAGE = 0.02
-SHIFTED_ADVANTAGE = 0.15
+LEAST_SHIFT = 0.15
 SHIFTS_TO_BELIEVE = 2
+
+
+def advantage(times):
+    return math.log(times.default_us / times.time_us)
 
 
 @dataclass
 class SweptSize:
-    advantages: dict[Action, float] = field(default_factory=dict)
-    """From the latest sweep. It is empty when another is due."""
+    swept: dict[Action, ProbeTimes] = field(default_factory=dict)
+    """The latest sweep."""
     shifts: int = 0
-    """How many checks in a row have disagreed with that sweep."""
+    """How many checks in a row have disagreed with it."""
 
     def fastest(self):
-        return max(self.advantages, key=self.advantages.get)
+        return max(self.swept, key=lambda action: advantage(self.swept[action]))
 
     def winner(self):
-        if self.advantages and self.advantages[self.fastest()] > LEAST_ADVANTAGE:
+        if self.swept and advantage(self.swept[self.fastest()]) > LEAST_ADVANTAGE:
             return self.fastest()
         return Action.DEFAULT
 
-    def check(self, action, advantage):
-        shifted = abs(advantage - self.advantages[action]) > SHIFTED_ADVANTAGE
-        self.shifts = self.shifts + 1 if shifted else 0
+    def take_in(self, probed):
+        """A whole sweep, or a check. Where `default` runs the fastest pair, a change shows only in their times."""
+        if len(probed) >= len(self.swept):
+            self.swept = probed
+            self.shifts = 0
+            return
+        for action, times in probed.items():
+            moves = np.log(np.divide(times, self.swept[action]))
+            shifted = abs(moves).max() > LEAST_SHIFT
+            self.shifts = self.shifts + 1 if shifted else 0
 
 
 class ProbeSweep:
     """Probes every action at every size, and runs the fastest if it beat `default` by 2%.
 
     It may sweep again every `sweep_epochs`. Or it may probe each size's fastest pair every `check_epochs`, and sweep
-    that size once two checks running have shifted by 15%.
+    that size once either time has shifted by 15% in two checks running.
     """
 
     def __init__(self, sweep_epochs=None, check_epochs=None):
@@ -76,20 +87,12 @@ class ProbeSweep:
         def report(measured):
             remaining = iter(measured)
             for size, plan in zip(sizes, plans, strict=True):
-                advantages = {}
-                for action in plan.probes:
-                    times = next(remaining)
-                    advantages[action] = math.log(times.default_us / times.time_us)
-                if len(advantages) >= len(size.advantages):
-                    size.advantages = advantages
-                    size.shifts = 0
-                elif advantages:
-                    size.check(*advantages.popitem())
+                size.take_in({action: next(remaining) for action in plan.probes})
 
         return plans, report
 
     def _probes(self, size, mask):
-        if not size.advantages or size.shifts >= SHIFTS_TO_BELIEVE or self._is_due(self.sweep_epochs):
+        if not size.swept or size.shifts >= SHIFTS_TO_BELIEVE or self._is_due(self.sweep_epochs):
             return [action for action in mask if action is not Action.DEFAULT]
         if size.shifts or self._is_due(self.check_epochs):
             return [size.fastest()]

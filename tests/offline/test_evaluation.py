@@ -39,13 +39,16 @@ def simulated_log(logger, seed, count=600):
 @pytest.mark.parametrize(
     ("logger", "make", "widest"),
     [
-        (settings(name="epsilon_greedy", epsilon=0.5), lambda: fixed(lambda _: Action.RING_LL), 0.14),
+        # Not 0.12: from 60 samples the width is 0.123, with the allowance for stalls that the log missed. Without that
+        # allowance, the next two cases cover the truth in under nine runs of ten.
+        (settings(name="epsilon_greedy", epsilon=0.5), lambda: fixed(lambda _: Action.RING_LL), 0.13),
         (
             settings(name="epsilon_greedy", epsilon=0.6),
             lambda: learning(settings(name="textbook", step_size=0.01)),
             0.12,
         ),
-        (settings(name="textbook", step_size=0.003), lambda: fixed(lambda _: Action.DEFAULT), 0.25),
+        # Not 0.12: stalls count in full, so 120 effective samples give 0.21, and 0.15 even without the allowance.
+        (settings(name="textbook", step_size=0.003), lambda: fixed(lambda _: Action.DEFAULT), 0.22),
         (settings(name="default"), lambda: fixed(lambda _: Action.TREE_SIMPLE), 0.12),
     ],
     ids=["a rare action", "a policy", "default", "the learned table"],

@@ -32,7 +32,7 @@ def sweep(timings):
 @pytest.fixture
 def table(tmp_path):
     pairs = {action: action.replace("/", ",").replace("default", "default,default") for action in PCIE.actions}
-    rows = [f"allreduce,1,4,{size},{pairs[action]},{time_us}\n" for _, size, action, time_us in sweep(PCIE)]
+    rows = [f"allreduce,1,4,{time.size_bytes},{pairs[time.action]},{time.time_us}\n" for time in sweep(PCIE)]
     (tmp_path / "table.csv").write_text(
         "collective,nodes,ranks,size_bytes,algorithm,protocol,time_us\n" + "".join(rows)
     )
@@ -91,9 +91,11 @@ def test_a_file_counts_once_under_any_name_and_a_bad_one_changes_nothing(url, cl
 
 def test_an_import_teaches_at_once_but_never_widens_what_is_allowed(client, workload):
     times = {"default": 100.0, "ring/simple": 60.0, "ring/ll128": 20.0}
-    client.teach({workload: [Time("allreduce", MIB, action, t + i) for action, t in times.items() for i in range(3)]})
-    assert [row["action"] for row in client.export(workload.name)["rows"]] == ["ring/simple"]
-    assert client.inspect(workload)["sizes"][0]["leader"] == "ring/simple"
+    runs = [Time("allreduce", MIB, action, t + i, f"run{i}") for action, t in times.items() for i in range(3)]
+    client.teach({workload: runs})
+    # The plugin takes only what NCCL offers, so an exported row needs no job's permission. A decision does.
+    assert [row["action"] for row in client.export(workload.name)["rows"]] == ["ring/ll128"]
+    assert client.inspect(workload)["sizes"][0]["leader"] == "ring/ll128"
     assert {client.decide(workload, "allreduce", MIB).action for _ in range(30)} <= {"ring/simple", "default"}
     assert client.decide(workload, "allreduce", MIB, allowed=list(times)).action == "ring/ll128"
 
