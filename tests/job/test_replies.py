@@ -18,7 +18,7 @@ JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", N
 @pytest.fixture
 def taught(client, workload):
     times = {"default": 100.0, "ring/simple": 60.0}
-    sweep = [Time("allreduce", MIB, action, time_us + run) for action, time_us in times.items() for run in range(3)]
+    sweep = [Time("allreduce", MIB, action, us + run, str(run)) for action, us in times.items() for run in range(3)]
     (result,) = client.teach({workload: sweep})
     return result
 

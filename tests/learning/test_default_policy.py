@@ -7,7 +7,8 @@ import pytest
 
 from nccl_tuner.context import Context
 from nccl_tuner.learning import policies
-from nccl_tuner.learning.policies.default import DefaultPolicy
+from nccl_tuner.learning.observations import Observation
+from nccl_tuner.learning.policies.default.policy import DefaultPolicy
 from nccl_tuner.vocabulary import Action, Collective, mask_of
 from nccl_tuner_offline.clusters.builtin import CLUSTERS
 from nccl_tuner_offline.clusters.family import random_cluster
@@ -33,7 +34,8 @@ class Bench:
         return self.policy.decide([self.context] * count, self.rng)
 
     def reward(self, choice, factor=1.0):
-        self.policy.learn(choice, factor * self.times[choice.action] * self.rng.lognormal(0, self.noise))
+        time_us = factor * self.times[choice.action] * self.rng.lognormal(0, self.noise)
+        self.policy.learn([Observation(choice, time_us)])
 
     def play(self, rounds, factor=lambda choice: 1.0):
         """`factor` distorts a measurement, or loses it by giving None."""
@@ -71,8 +73,8 @@ def test_an_action_40_times_slower_is_tried_a_handful_of_times_across_all_sizes(
     cluster.times_us[:, cluster.actions.index(slow)] = 40 * cluster.times_us[:, 0]
     tuner = LocalTuner(DefaultPolicy(), 0)
     played = run(Job(cluster, cluster.sizes, 1000, [Noise(0.03), Stalls(0.005)], delay=2), tuner, 0)
-    buckets = tuner.policy.evidence[Collective.ALLREDUCE].buckets.values()
-    assert sum(bucket.tally(slow).decisions for bucket in buckets) <= 5
+    sites = tuner.policy.evidence[Collective.ALLREDUCE].sites.values()
+    assert sum(site.tally(slow).decisions for site in sites) <= 5
     assert cluster.over_best(played.learned_times()) < 0.01
 
 

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from nccl_tuner.context import Context
+from nccl_tuner.learning.observations import Observation
 from nccl_tuner.learning.policies.ppo import PpoPolicy, clipped_gradient
 from nccl_tuner.vocabulary import Collective, mask_of
 
@@ -29,5 +30,5 @@ def test_what_is_learned_at_one_size_carries_to_its_neighbour():
     policy, rng, mask = PpoPolicy(), np.random.default_rng(0), mask_of(Collective.ALLREDUCE)
     for _ in range(400):
         (choice,) = policy.decide([Context(Collective.ALLREDUCE, 2**24, mask)], rng)
-        policy.learn(choice, 100.0 if choice.action == "tree/simple" else 200.0)
+        policy.learn([Observation(choice, 100.0 if choice.action == "tree/simple" else 200.0)])
     assert policy.probabilities(Context(Collective.ALLREDUCE, 2**25, mask))[mask.index("tree/simple")] > 0.8

@@ -38,7 +38,7 @@ def basic(token):
 
 def test_each_route_takes_only_its_tokens(guarded):
     paths = http("GET", f"{guarded}/openapi.json").json()["paths"]
-    for_jobs = {"/v1/decisions", "/v1/rewards", "/v1/export", "/metrics"}
+    for_jobs = {"/v1/decisions", "/v1/plans", "/v1/rewards", "/v1/export", "/metrics"}
     for path, method in [(p, method.upper()) for p in paths.keys() - {"/healthz"} for method in paths[p]]:
         attempts = {}, bearer(""), bearer(ADMIN[:-1]), basic(ADMIN), bearer(JOB), bearer(ADMIN)
         statuses = [http(method, guarded + path, headers=headers).status for headers in attempts]

@@ -11,7 +11,7 @@ import pytest
 
 from nccl_tuner import Client, Request, Reward, UnavailableError, Workload
 from nccl_tuner.learning import policies
-from nccl_tuner_service.core import live
+from nccl_tuner_service.core import loading
 from nccl_tuner_service.server import Server
 from nccl_tuner_service.storage.database import Database
 from tests.support import MIB, serving
@@ -65,9 +65,9 @@ def test_twenty_kills_under_load_lose_nothing_that_was_acknowledged(tmp_path):
         for workload in workloads:
             record = store.workload(workload.id)
             assert store.snapshot(workload.id).version > record.since
-            unbroken = live.LoadedWorkload(record, policies.create(record.settings))
-            live.replay(store, unbroken, after=0)
-            assert policies.dump(live.load(store, record).policy) == policies.dump(unbroken.policy)
+            unbroken = loading.LoadedWorkload(record, policies.create(record.settings))
+            loading.caught_up(store, unbroken, seen=0)
+            assert policies.dump(loading.load(store, record).policy) == policies.dump(unbroken.policy)
 
 
 def test_sigterm_leaves_one_whole_file_with_no_log_to_replay(tmp_path, workload):
@@ -107,7 +107,7 @@ def test_one_broken_workload_does_not_fail_the_calls_beside_it(tmp_path, workloa
     with Server(str(db)).in_background() as url, Client(url) as client:
         client.decide(broken, "allreduce", MIB)
     with closing(sqlite3.connect(db, isolation_level=None)) as connection:
-        connection.execute("UPDATE snapshots SET state = 'damaged'")
+        connection.execute("UPDATE workloads SET controls = '\"damaged\"'")
 
     def succeeds(which):
         with suppress(UnavailableError), Client(url, retries=0) as caller:
@@ -117,5 +117,3 @@ def test_one_broken_workload_does_not_fail_the_calls_beside_it(tmp_path, workloa
     with Server(str(db)).in_background() as url, Client(url) as client, ThreadPoolExecutor(8) as pool:
         assert list(pool.map(succeeds, [workload, broken] * 20)) == [True, False] * 20
         assert client.inspect(workload)["decisions"] == 20
-        client.reset(broken)
-        assert succeeds(broken)

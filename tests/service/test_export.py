@@ -23,6 +23,16 @@ def teach(client, workload, times_by_size, collective="allreduce", rounds=30, no
         )
 
 
+def sweeps(times_by_size, runs=5, noise=0.005, seed=0):
+    rng = np.random.default_rng(seed)
+    return [
+        Time("allreduce", size, action, time_us * rng.lognormal(0, noise), f"run {run}")
+        for run in range(runs)
+        for size, times in times_by_size.items()
+        for action, time_us in times.items()
+    ]
+
+
 def exported(url, *arguments):
     done = cli("export", *arguments, "--url", url)
     assert (done.returncode, done.stderr) == (0, "")
@@ -60,6 +70,76 @@ def test_nothing_is_exported_without_evidence(url, client, workload, load):
     assert "NCCL_" not in exported(url, workload.name, "--format", "env")
 
 
+def test_five_quiet_comparisons_prove_five_per_cent_and_times_with_no_label_prove_nothing(url, client, workload):
+    measured = sweeps({MIB: {"default": 105, "tree/simple": 100}})
+    client.teach({workload: [time._replace(run=None) for time in measured]})
+    assert rows(client, workload) == []
+    assert client.inspect(workload).gain is None
+    assert "Not proven: tree/simple looks faster" in exported(url, workload.name)
+
+    (taught,) = client.teach({workload: measured})
+    assert taught.new == 0
+    assert rows(client, workload) == [("tree/simple", 741456, 1482910)]
+
+
+def test_importing_one_sweep_again_and_again_proves_nothing(client, workload):
+    for copy in range(5):
+        client.teach({workload: [time._replace(run=str(copy)) for time in sweeps({MIB: TIMES}, runs=1)]})
+    assert rows(client, workload) == []
+
+
+@pytest.mark.parametrize("runs", [1, 3, 8])
+def test_noisy_sweeps_of_equal_actions_export_nothing_nineteen_times_in_twenty(client, workload, runs):
+    equal = {2**power: dict.fromkeys(TIMES, 100) for power in range(10, 31)}
+    twins = [replace(workload, name=f"{workload.name}-{seed}") for seed in range(20)]
+    client.teach({twin: sweeps(equal, runs, noise=0.1, seed=seed) for seed, twin in enumerate(twins)})
+    assert sum(bool(rows(client, twin)) for twin in twins) <= 1
+
+
+@pytest.mark.parametrize("route", ["import", "decisions"])
+def test_sizes_in_one_octave_each_get_their_own_winner(client, workload, route):
+    times = {
+        800_000: {"default": 100, "ring/simple": 115, "tree/simple": 70},
+        1_000_000: {"default": 100, "ring/simple": 110, "tree/simple": 110},
+        MIB: {"default": 100, "ring/simple": 80, "tree/simple": 110},
+    }
+    if route == "import":
+        client.teach({workload: sweeps(times)})
+    else:
+        client.set_policy(workload, "epsilon_greedy", epsilon=1.0)
+        teach(client, workload, times, rounds=100)
+    assert rows(client, workload) == [("tree/simple", 741456, 894427), ("ring/simple", 1024001, 1482910)]
+    assert client.control("freeze", workload).frozen == []
+
+
+def test_a_request_that_allows_only_default_takes_nothing_away(client, workload):
+    teach(client, workload, {MIB: TIMES}, rounds=100)
+    before = rows(client, workload)
+    client.decide_batch(workload, [Request("allreduce", size, allowed=[]) for size in (MIB, MIB + 1)])
+    assert rows(client, workload) == before == [("tree/simple", 741456, 1482910)]
+    assert [rule.action for rule in client.control("freeze", workload).frozen] == ["tree/simple"]
+
+
+@pytest.mark.parametrize("case", ["only default", "no default", "switched off"])
+def test_what_was_not_compared_is_not_measured(url, client, workload, case):
+    if case == "no default":
+        client.teach({workload: sweeps({MIB: {"ring/ll": 100, "tree/simple": 50}})})
+    else:
+        teach(client, workload, {MIB: TIMES if case == "switched off" else {"default": 100}})
+    if case == "switched off":
+        client.control("off", workload)
+    detail = client.inspect(workload)
+    assert (detail.gain, detail.sizes[0].gain, detail.sizes[0].settled) == (None, None, False)
+    assert "not measured" in cli("status", workload.name, "--url", url).stdout
+
+
+def test_default_is_settled_once_every_other_action_is_ruled_out(url, client, workload):
+    client.teach({workload: sweeps({MIB: TIMES | {"tree/simple": 110}})})
+    detail = client.inspect(workload)
+    assert (detail.gain.high, detail.sizes[0].settled) == (0, True)
+    assert "ruled out" in cli("status", workload.name, "--url", url).stdout
+
+
 def test_it_keeps_to_the_latest_allowed_less_failures(client, workload):
     times = TIMES | {"tree/ll128": 40}
     client.set_policy(workload, "sweep", repeats=5)
@@ -76,8 +156,8 @@ def test_workloads_that_would_claim_one_row_are_listed(url, client, workload):
     old, new, other_shape = (
         replace(workload, fingerprint={"nccl": v}, ranks=r) for v, r in (("27", 16), ("30", 16), ("30", 8))
     )
-    teach(client, old, {MIB: TIMES})
-    teach(client, other_shape, {MIB: TIMES})
+    teach(client, old, {MIB: TIMES}, rounds=100)
+    teach(client, other_shape, {MIB: TIMES}, rounds=100)
     assert len(rows(client, workload)) == 2
     teach(client, new, {MIB: TIMES | {"tree/simple": 130}})
     with pytest.raises(InvalidInputError, match="same rows"):
@@ -113,7 +193,9 @@ def test_env_weighs_every_size(client, workload):
 
 def test_a_winner_that_is_left_out_is_named_with_the_reason(url, client, workload):
     times = {"default": 100, "nvls/simple": 50, "tree/simple": 70}
-    client.teach({workload: [Time("allreduce", MIB, action, time_us) for action, time_us in times.items()] * 3})
+    client.teach({workload: sweeps({MIB: times})})
+    assert rows(client, workload)[0][0] == "nvls/simple"
+    client.decide(workload, "allreduce", MIB)
     done = cli("export", workload.name, "--url", url)
     assert ",tree,simple," in done.stdout
     assert all("nvls/simple is faster" in text and "`allowed`" in text for text in (done.stdout, done.stderr))
@@ -127,7 +209,7 @@ def test_a_winner_that_is_left_out_is_named_with_the_reason(url, client, workloa
 
 @pytest.mark.parametrize("objection", ["allowed", "ban", "a twin's failure"])
 def test_sizes_and_workloads_with_no_measurements_still_have_a_say(client, workload, objection):
-    teach(client, workload, {MIB: TIMES})
+    teach(client, workload, {MIB: TIMES}, rounds=100)
     assert [choice["action"] for choice in client.export(workload.name)["launch"]] == ["tree/simple"]
     if objection == "allowed":
         client.decide(workload, "allreduce", 1024 * MIB, allowed=["ring/simple"])

@@ -96,7 +96,9 @@ def test_an_import_teaches_at_once_but_never_widens_what_is_allowed(client, work
     # The plugin takes only what NCCL offers, so an exported row needs no job's permission. A decision does.
     assert [row["action"] for row in client.export(workload.name)["rows"]] == ["ring/ll128"]
     assert client.inspect(workload)["sizes"][0]["leader"] == "ring/ll128"
-    assert {client.decide(workload, "allreduce", MIB).action for _ in range(30)} <= {"ring/simple", "default"}
+    drawn = [client.decide(workload, "allreduce", MIB).action for _ in range(30)]
+    assert "ring/ll128" not in drawn
+    assert drawn.count("ring/simple") >= 28  # The two safe actions that the import left out may each get a trial.
     assert client.decide(workload, "allreduce", MIB, allowed=list(times)).action == "ring/ll128"
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from nccl_tuner import Client, Request, Reward, UnavailableError, Workload
 from nccl_tuner.learning import policies
-from nccl_tuner_service.core import cache, live
+from nccl_tuner_service.core import cache, loading
 from nccl_tuner_service.server import Server
 from nccl_tuner_service.storage.database import Database
 from tests.postgres import running
@@ -102,6 +102,6 @@ def test_replicas_and_the_database_crash_under_load_and_lose_nothing():
                     == len(given)
                     == detail["decisions"]
                 )
-                unbroken = live.LoadedWorkload(store.workload(workload.id), policies.create(policies.DefaultSettings()))
-                live.replay(store, unbroken, after=0)
-                assert policies.dump(live.load(store, unbroken.record).policy) == policies.dump(unbroken.policy)
+                unbroken = loading.LoadedWorkload(store.workload(workload.id), policies.create(policies.DefaultSettings()))
+                loading.caught_up(store, unbroken, seen=0)
+                assert policies.dump(loading.load(store, unbroken.record).policy) == policies.dump(unbroken.policy)

@@ -108,7 +108,7 @@ def inspect(loaded: LoadedWorkload, fleet: Controls) -> Findings:
         gain=_overall_gain(standings),
         net_gain=account.untuned_us / account.spent_us - 1 if account else None,
         exploring_cost=account.spent_us / account.best_us - 1 if account else None,
-        changes=sum(series.changes for series in all_series),
+        changes=sum(series.changes + series.level.moves for series in all_series),
         sizes=[_size_view(standing) for standing in standings],
     )
 

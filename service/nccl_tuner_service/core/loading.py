@@ -49,13 +49,13 @@ def load(store: Store, record: WorkloadRecord, cached: LoadedWorkload | None = N
     snapshot = store.snapshot(record.id)
     name = record.settings.name
     if snapshot and cached and snapshot.version <= cached.record.version < record.version:
-        return _caught_up(store, replace(cached, record=record), seen=cached.record.version)
+        return caught_up(store, replace(cached, record=record), seen=cached.record.version)
     if snapshot and snapshot.policy_version == policies.version(name):
         policy = None
         with suppress(ValueError):
             policy = policies.load(name, snapshot.state)
         if policy:
-            return _caught_up(store, LoadedWorkload(record, policy), seen=snapshot.version)
+            return caught_up(store, LoadedWorkload(record, policy), seen=snapshot.version)
     return _rebuilt(store, record)
 
 
@@ -85,7 +85,7 @@ def _rebuilt(store: Store, record: WorkloadRecord) -> LoadedWorkload:
         evidence = summary.load(saved.content) if saved else None
     if saved and evidence is not None:
         policy = policies.create(record.settings, evidence)
-        return _caught_up(store, LoadedWorkload(record, policy, tail_seconds=math.inf), seen=saved.version)
+        return caught_up(store, LoadedWorkload(record, policy, tail_seconds=math.inf), seen=saved.version)
 
     logger.warning("workload %s has no readable summary, and is rebuilt from its imports and its log", record.id)
     policy = policies.create(record.settings)
@@ -93,10 +93,10 @@ def _rebuilt(store: Store, record: WorkloadRecord) -> LoadedWorkload:
     policy.take_in(imported, imported)
     latest = store.latest(record.id, record.since, MOST_DECISIONS_RELEARNED)
     seen = latest[-1].call_stamp - 1 if len(latest) == MOST_DECISIONS_RELEARNED else record.since
-    return _caught_up(store, LoadedWorkload(record, policy, tail_seconds=math.inf), seen)
+    return caught_up(store, LoadedWorkload(record, policy, tail_seconds=math.inf), seen)
 
 
-def _caught_up(store: Store, loaded: LoadedWorkload, seen: Stamp) -> LoadedWorkload:
+def caught_up(store: Store, loaded: LoadedWorkload, seen: Stamp) -> LoadedWorkload:
     """Show the policy the log after a stamp, call by call, in order."""
     workload_id = loaded.record.id
     if seen >= loaded.record.version:

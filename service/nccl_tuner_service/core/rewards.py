@@ -94,20 +94,20 @@ def _learn(transaction: Transaction, loaded: LoadedWorkload, rewarded: Sequence[
     loaded.record.rewards += len(rewarded)
 
     evidence = loaded.policy.evidence
-    changes_before = {collective: series.changes for collective, series in evidence.items()}
+    changes = {collective: series.changes for collective, series in evidence.items()}
+    moves = {collective: series.level.moves for collective, series in evidence.items()}
     loaded.learn(rewarded)
     for collective, series in evidence.items():
         herald = series.herald
-        if herald and series.changes != changes_before.get(collective, 0):
-            factor = float(f"{math.exp(herald.shift):.3g}")
-            transaction.note(
-                loaded,
-                "change",
-                collective=collective,
-                size_bytes=herald.site,
-                action=herald.action,
-                time_factor=factor,
-            )
+        if herald and series.changes != changes.get(collective, 0):
+            detail = {"size_bytes": herald.site, "action": herald.action, "time_factor": _factor(herald.shift)}
+            transaction.note(loaded, "change", collective=collective, **detail)
+        elif series.level.moves != moves.get(collective, 0):  # All that is running has shifted alike.
+            transaction.note(loaded, "change", collective=collective, time_factor=_factor(series.level.last_move))
+
+
+def _factor(log_shift: float) -> float:
+    return float(f"{math.exp(log_shift):.3g}")
 
 
 def _withhold(transaction: Transaction, loaded: LoadedWorkload, choice: Choice) -> None:

@@ -35,7 +35,7 @@ class Cell:
     lean: float = 0.0
     """The recent mean of residuals, in deviations: far from 0 after a shift too small to look wild."""
     level: float = 0.0
-    """The cluster's level at the latest sample."""
+    """The cluster's usual level at the latest sample."""
     imported: bool = False
     """Whether it was measured elsewhere, and not yet by this workload's jobs."""
 

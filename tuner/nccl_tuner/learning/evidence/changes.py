@@ -1,4 +1,4 @@
-"""Judges wild samples. Each is a stall, the correction of a thin cell, or a sign that the actions' speeds have changed."""
+"""Judges wild samples. Each is a stall, the correction of a thin cell, or a sign that the timings have changed."""
 
 import math
 from collections.abc import Sequence
@@ -24,8 +24,9 @@ def detect(series: Series, wilds: Sequence[Wild], paired: bool) -> bool:
         cell = series.sites[wild.site].present.cells[wild.action]
         if not paired and _missed_a_rise(series, cell, wild):
             # What was taken for a slow cluster was the running actions' own doing.
-            series.level.value = cell.level
-            _begin_regime(series, wild._replace(shift=-wild.shift), [], returning=False)
+            rise = series.level.value - cell.level
+            series.level.go_back(cell.level)
+            _begin_regime(series, wild._replace(shift=rise), _running(series, rise), returning=False)
             return True
         if cell.runs < 2 and not paired:
             continue
@@ -50,7 +51,7 @@ def hold(series: Series, wild: Wild) -> None:
         # One sample against another. Stalls only slow things down, so the faster is believed.
         repeated = any(other.same_cell(wild) and other.agrees(wild) for other in series.held)
         if repeated or -ABSURD < wild.shift < 0:
-            site.present.cells[wild.action] = Cell(wild.x, wild.y, series.now, level=series.level.value)
+            site.present.cells[wild.action] = Cell(wild.x, wild.y, series.now, level=series.level.usual)
             _forget(series, wild)
             series.news += 1
             return
@@ -91,7 +92,7 @@ def is_credible(series: Series, first: Wild) -> bool:
 
 def first_cell(series: Series, x: float, y: float) -> Cell:
     """For a sample that announced a change, and so has been borne out by others."""
-    return Cell(x, y, series.now, runs=2, level=series.level.value)
+    return Cell(x, y, series.now, runs=2, level=series.level.usual)
 
 
 def anchor(site: Site, now: float) -> Cell:
@@ -121,6 +122,16 @@ def _missed_a_rise(series: Series, cell: Cell, wild: Wild) -> bool:
     rise = series.level.value - cell.level
     unmoved = abs(wild.shift + rise) < min(3 * math.sqrt(wild.variance), rise / 3)
     return unmoved and rise < ABSURD and series.level.unrest < rise**2 / 6
+
+
+def _running(series: Series, rise: float) -> list[Wild]:
+    """The actions that ran last at each site, as they really are: slower by the rise that was put down to the level."""
+    return [
+        Wild(site.size_bytes, action, cell.x, cell.y + rise, rise, series.noise, series.now)
+        for site in series.sites.values()
+        for action, cell in site.present.cells.items()
+        if site.is_running(site.tally(action)) and cell.runs > 1
+    ]
 
 
 def _rules_out_stalls(series: Series, wild: Wild, agreeing: Sequence[Wild], paired: bool) -> bool:

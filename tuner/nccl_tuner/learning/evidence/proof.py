@@ -1,18 +1,19 @@
-"""The one rule of proof. Every claim, whether an exported row, a frozen leader or a gain's lower bound, comes from here.
+"""The one rule of proof, behind every exported row, frozen leader, "settled" and lower bound on a gain.
 
 A claim rests only on comparisons: an action and `default`, timed close together at one site. With n of them, whose mean
 advantage is d and whose deviation is s on ν degrees of freedom, the advantage lies in
 
     d ± z · (1 + (z² + 1) / 4ν) · s / √n,      z² = 2 ln(k · (1 + ln n) / α)
 
-The bracket widens a normal interval towards Student's. In z, k allows for having picked the best of k actions, and
-1 + ln n for looking again after every comparison.
+The bracket widens a normal interval towards Student's. In z, k allows for having picked among k pairs of a size and
+an action, and 1 + ln n for looking again after every comparison.
 """
 
 import math
 import statistics
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from nccl_tuner.learning.evidence.series import Series
@@ -22,7 +23,7 @@ from nccl_tuner.vocabulary import Action
 LEAST_COMPARISONS = 3
 LEAST_GAIN = 0.005  # The whole interval must lie above this.
 ALPHA = 0.05
-LEAST_RIVALS = 4  # A policy may have passed over actions that it never compared at this site.
+LEAST_CANDIDATES = 4  # A policy may have passed over actions that it never compared.
 LEAST_DEVIATION = 0.008  # Times that agree better than this have shared their luck.
 OUTLYING = 4.0  # Deviations from the median.
 FORGIVEN_SHARE = 1 / 8  # Of an action's comparisons, the share that may be stalls which only happened to hit it.
@@ -68,8 +69,7 @@ class Proof:
         # An action that is less steady than the others is judged by its own spread.
         own = _squares(kept) / max(count - 1, 1)
         variance = max(usual.variance, (own * (count - 1) + usual.variance * 2) / (count + 1))
-        rivals = max(len(site.present.comparisons), LEAST_RIVALS)
-        z_squared = 2 * math.log(rivals * (1 + math.log(count)) / ALPHA)
+        z_squared = 2 * math.log(self._candidates * (1 + math.log(count)) / ALPHA)
         student = 1 + (z_squared + 1) / (4 * usual.freedom)
         margin = student * math.sqrt(z_squared * variance / count)
 
@@ -103,6 +103,11 @@ class Proof:
         return spread
 
     @cached_property
+    def _candidates(self) -> int:
+        compared = sum(len(site.present.comparisons) for site in self.series.sites.values())
+        return max(compared, LEAST_CANDIDATES)
+
+    @cached_property
     def _pooled_spread(self) -> Spread:
         """Over every site and action, with outliers left out."""
         groups = [
@@ -113,7 +118,7 @@ class Proof:
         ]
         if not groups:
             return Spread(self.series.noise * 2, 1)
-        steps = [abs(first - second) for group in groups for first, second in zip(group, group[1:], strict=False)]
+        steps = [abs(first - second) for group in groups for first, second in pairwise(group)]
         rough = max(_MAD_TO_DEVIATION * statistics.median(steps) / math.sqrt(2), LEAST_DEVIATION)
         squares = 0.0
         freedom = 0

@@ -20,10 +20,8 @@ WILD = 4.0  # A residual of this many deviations is not noise,
 LEAST_WILD = 0.1  # provided that it is this large in log time.
 LEAN_STEP = 0.12
 LEAN_LIMIT = 1.5
-RUNNING_TURNS = 2  # An action that ran this recently at a site shows the level there.
 LARGEST_QUORUM = 4
 PROBE_NOISE = 1.5
-UNSHARED = 0.2  # Of a move in the level, the share that an action which was not running may have missed.
 LEAST_LURCH = 0.2  # A move of this much in the log time of a probe's `default` is news.
 
 
@@ -94,7 +92,7 @@ def _measure_moment(series: Series, samples: list[Sample]) -> None:
         sample.y -= level.value
         sample.predict(series)
         if sample.cell is not None:
-            sample.running = sample.cell.imported or sample.site.turns - sample.tally.turn <= RUNNING_TURNS
+            sample.running = sample.cell.imported or sample.site.is_running(sample.tally)
     running = [sample for sample in samples if sample.running]
 
     moved = 0.0
@@ -199,9 +197,12 @@ def _absorb(series: Series, sample: Sample, doubt: float = 0.0) -> None:
     changes.dismiss(series, site, action)
     z = sample.residual / math.sqrt(sample.variance)
     series.learn_noise(site, sample.noise * min(z * z, 9))
-    staleness = 0.0 if sample.running else (UNSHARED * (series.level.value - cell.level)) ** 2
+    staleness = 0.0
+    if not sample.running:
+        staleness = series.level.staleness(cell.level)
+        series.level.learn_sharing(cell.level, sample.residual)
     cell.add(sample.x, sample.y, series.now, sample.noise, staleness)
-    cell.level = series.level.value
+    cell.level = series.level.usual
     cell.lean += LEAN_STEP * (z - cell.lean)
     if abs(cell.lean) > LEAN_LIMIT:
         y = sample.y - sample.residual + cell.lean * math.sqrt(sample.variance)
@@ -222,4 +223,4 @@ def _begin_cell(series: Series, sample: Sample, doubt: float) -> None:
     first = Wild(site.size_bytes, action, sample.x, sample.y, shift, series.noise, series.now)
     if (sample.observation.default_us and shift > 0) or changes.is_credible(series, first):
         weight = sample.noise / (sample.noise + doubt)
-        cells[action] = Cell(sample.x, sample.y, series.now, weight, level=series.level.value)
+        cells[action] = Cell(sample.x, sample.y, series.now, weight, level=series.level.usual)

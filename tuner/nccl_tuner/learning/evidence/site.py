@@ -10,6 +10,7 @@ from nccl_tuner.vocabulary import Action, Mask
 
 MASKS_KEPT = 4
 SIZES_AVERAGED = 50
+RUNNING_TURNS = 2
 COMPARISONS_KEPT = 40
 
 
@@ -117,6 +118,10 @@ class Site:
     def known(self) -> bool:
         """Whether it was asked for or measured, and is not only another workload's hint."""
         return bool(self.demands or self.present.cells or self.present.comparisons)
+
+    def is_running(self, tally: Tally) -> bool:
+        """Whether its action ran so recently that its times show the level."""
+        return tally.turn > 0 and self.turns - tally.turn <= RUNNING_TURNS
 
     def tally(self, action: Action) -> Tally:
         return self.tallies.get(action) or self.tallies.setdefault(action, Tally())

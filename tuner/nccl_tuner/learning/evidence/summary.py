@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from nccl_tuner.learning.evidence.cell import Cell
+from nccl_tuner.learning.evidence.level import Level
 from nccl_tuner.learning.evidence.series import Account, Evidence, Series
 from nccl_tuner.learning.evidence.site import Comparison, Demand, Regime, Site, Tally
 from nccl_tuner.learning.evidence.stalls import Stalls
@@ -69,6 +70,7 @@ class SeriesSummary:
     noise: float
     residuals: int
     level: float
+    level_moves: int
     changes: int
     changed: float
     shift: float
@@ -107,6 +109,7 @@ def _summarise_series(series: Series) -> SeriesSummary:
         noise=series.noise,
         residuals=series.residuals,
         level=series.level.value,
+        level_moves=series.level.moves,
         changes=series.changes,
         changed=series.changed,
         shift=series.shift,
@@ -126,6 +129,7 @@ def _restore_series(summary: SeriesSummary) -> Series:
         samples=summary.samples,
         noise=summary.noise,
         residuals=summary.residuals,
+        level=Level(summary.level, usual=summary.level, reported=summary.level, moves=summary.level_moves),
         changes=summary.changes,
         changed=summary.changed,
         shift=summary.shift,
@@ -133,7 +137,6 @@ def _restore_series(summary: SeriesSummary) -> Series:
         closed=Account(summary.untuned_us, summary.spent_us, summary.best_us),
         probing_us=summary.probing_us,
     )
-    series.level.value = summary.level
     for site in summary.sites:
         series.add_site(_restore_site(site, summary.level))
     return series

@@ -116,6 +116,7 @@ def _series(old: Json) -> Json:
     return {name: old[name] for name in kept} | {
         "rounds": old["now"],
         "level": 0.0,
+        "level_moves": 0,
         "untuned_us": earlier_us,
         "spent_us": earlier_us,
         "best_us": earlier_us,

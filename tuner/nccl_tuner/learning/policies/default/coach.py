@@ -64,7 +64,7 @@ class Coach:
             self.news = self.news if self.section else -1
             return True
         if planning:
-            return series.now >= self.due
+            return series.now >= self.due or self.probes.is_due(series)
         return (self.trials.is_due(series) or series.now >= self.due) and series.samples != self.samples
 
     def refit(self, series: Series) -> int:
@@ -111,6 +111,7 @@ class Coach:
         self.news = series.news
         self.samples = series.samples
         self.trials.next_check = None
+        self.probes.next_proof = None
         if series.changes != self.changes:
             self.changes = series.changes
             self.awaited.clear()

@@ -6,7 +6,8 @@ from nccl_tuner.learning.policies.default.actor import Actor
 from nccl_tuner.vocabulary import Action, Mask
 
 LEAST_WORTH = 0.02  # A smaller gain is not worth proving.
-COST_SHARE = 0.006  # On decisions, comparisons beyond the least number may cost this share of a site's time.
+FIRST_COST_SHARE = 0.03  # On decisions, the first few comparisons may cost this share of a site's time so far,
+COST_SHARE = 0.006  # and more of them this share.
 SETTLING_ROUNDS = 100.0  # A regime that follows a change may not last, so on decisions it is given this long first.
 
 
@@ -33,6 +34,9 @@ def worth_comparing(proof: Proof, site: Site, actor: Actor, mask: Mask) -> bool:
         return False
     leader = actor.leader(mask)
     made = len(site.present.comparisons.get(leader, ()))
-    if made > LEAST_COMPARISONS and made * actor.lead_over_default(leader) > COST_SHARE * age:
+    # A job that starts from an import has nothing else to pay for, so it is in no more hurry than a noisy one.
+    taught = any(cell.imported for regime in (site.present, site.former) for cell in regime.cells.values())
+    share = COST_SHARE if taught or made > LEAST_COMPARISONS else FIRST_COST_SHARE
+    if (made + 1) * actor.lead_over_default(leader) > share * min(age, series.now - site.born):
         return False
     return worth_proving(proof, site, actor, mask)

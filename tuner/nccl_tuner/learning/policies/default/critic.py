@@ -164,7 +164,10 @@ class _Survey:
             if excess > FAR:
                 excess = FAR + math.log1p(excess - FAR)
             cell = row * len(self._columns) + self._columns[action]
-            self.readings.append(Reading(cell, is_former, best - floor + excess, estimate.variance + doubt**2))
+            variance = estimate.variance + doubt**2
+            if not is_former:
+                variance += self._series.level.staleness(regime.cells[action].level)
+            self.readings.append(Reading(cell, is_former, best - floor + excess, variance))
 
 
 def _positions(sites: Sequence[Site]) -> Array:

@@ -42,7 +42,7 @@ class TrialSchedule:
         """A lasting rise of the level calls for a witness. Each that finds nothing makes the next wait longer."""
         level = series.level.value
         self.lowest_level = min(self.lowest_level, level)
-        if level - self.lowest_level < max(LEAST_RISE, 2 * math.sqrt(series.noise)):
+        if level - self.lowest_level < max(LEAST_RISE, 1.5 * math.sqrt(series.noise)):
             self.calm = series.now
         elif series.now - self.calm > self.witnesses:
             self.lowest_level = level
@@ -89,8 +89,13 @@ class ProbeSchedule:
     """What may still be spent on proving leaders."""
     credited: dict[int, float] = field(default_factory=dict)
     """By each section's first site, the round up to which it has added to the allowance."""
+    next_proof: float | None = None
+    """The round by which the allowance will pay for another such probe."""
     witnesses: int = 0
     witnessed: float = 0.0
+
+    def is_due(self, series: Series) -> bool:
+        return self.next_proof is not None and series.now >= self.next_proof
 
     def begin_regime(self) -> None:
         self.sentinels = []
@@ -128,7 +133,8 @@ class ProbeSchedule:
         section = streams.belief.sites[0].size_bytes
         saving_us = max(market.untuned_round_us - market.round_us, 0)
         rounds = series.now - self.credited.get(section, series.now)
-        self.allowance_us += rounds * (PROOF_SHARE * market.round_us + PROOF_SAVING_SHARE * saving_us)
+        income_us = PROOF_SHARE * market.round_us + PROOF_SAVING_SHARE * saving_us
+        self.allowance_us += rounds * income_us
         self.credited[section] = series.now
 
         proof = Proof(series)
@@ -137,8 +143,10 @@ class ProbeSchedule:
             trial = market.trials[offer]
             stream = streams.each[market.stream[offer]]
             cost_us = float(market.costs_us[offer])
-            if cost_us > self.allowance_us or (trial.site, trial.action) in busy:
+            if (trial.site, trial.action) in busy or not worth_proving(proof, stream.site, actors[trial.site], stream.mask):
                 continue
-            if worth_proving(proof, stream.site, actors[trial.site], stream.mask):
+            if cost_us <= self.allowance_us:
                 self.allowance_us -= cost_us
                 yield trial
+            affordable = series.now + max((cost_us - self.allowance_us) / income_us, 1)
+            self.next_proof = min(affordable, self.next_proof or math.inf)
