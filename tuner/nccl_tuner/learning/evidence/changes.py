@@ -4,16 +4,19 @@ import math
 from collections.abc import Sequence
 
 from nccl_tuner.learning.evidence.cell import MEMORY, Cell
-from nccl_tuner.learning.evidence.gains import close_account
+from nccl_tuner.learning.evidence.gains import account
+from nccl_tuner.learning.evidence.proof import Proof
 from nccl_tuner.learning.evidence.series import Series, Wild
 from nccl_tuner.learning.evidence.site import Regime, Site
 from nccl_tuner.vocabulary import Action
 
 ABSURD = 2.5  # A shift this large, 12-fold, may be a wrong unit. It is believed only when it is repeated.
 FALSE_ALARM = 3e-6  # Wild samples announce a change once stalls would explain them less often than this.
-PROBE_FALSE_ALARM = 0.012  # A probe is a median, and so stalls less; and a false alarm costs only more probes.
+PROBE_STALL_SHARE = 0.012
+QUIET = 0.06  # The deviation of a log time.
 LEAST_STALL_SHARE = 0.004
 MOST_REPEATS = 8
+MISSED = 3.0  # Deviations by which an action must stand apart from a rise of the level.
 BRIEF = 5.0  # A regime that ends within this many rounds was a glitch, and is not worth remembering.
 MOST_HELD = 64
 
@@ -22,12 +25,6 @@ def detect(series: Series, wilds: Sequence[Wild], paired: bool) -> bool:
     """Begin another regime, if one moment's wild samples call for it. Returns whether they did."""
     for wild in wilds:
         cell = series.sites[wild.site].present.cells[wild.action]
-        if not paired and _missed_a_rise(series, cell, wild):
-            # What was taken for a slow cluster was the running actions' own doing.
-            rise = series.level.value - cell.level
-            series.level.go_back(cell.level)
-            _begin_regime(series, wild._replace(shift=rise), _running(series, rise), returning=False)
-            return True
         if cell.runs < 2 and not paired:
             continue
         recent = [other for other in series.held if other.same_cell(wild) or series.now - other.seen < BRIEF]
@@ -40,6 +37,21 @@ def detect(series: Series, wilds: Sequence[Wild], paired: bool) -> bool:
             _begin_regime(series, wild, earlier, returning)
             return True
     return False
+
+
+def detect_missed_rise(series: Series, cell: Cell, sample: Wild) -> bool:
+    """Begin another regime, if an action that was not running is as fast as it was before the level rose.
+
+    What was taken for a slow cluster was then the running actions' own doing. Returns whether it was.
+    """
+    rise = series.level.value - cell.level
+    deviation = math.sqrt(sample.variance)
+    unmoved = abs(sample.shift + rise) < min(3 * deviation, rise / 3)
+    if not unmoved or sample.shift > -MISSED * deviation or rise > ABSURD or series.level.unrest > rise**2 / 6:
+        return False
+    series.level.go_back(cell.level)
+    _begin_regime(series, sample._replace(shift=rise), _running(series, rise), returning=False)
+    return True
 
 
 def hold(series: Series, wild: Wild) -> None:
@@ -117,13 +129,6 @@ def _learn_stall_share(series: Series, stalled: bool) -> None:
     series.stall_share += (stalled - series.stall_share) / min(series.samples + 100, 1000)
 
 
-def _missed_a_rise(series: Series, cell: Cell, wild: Wild) -> bool:
-    """Whether the action is just as fast as it was before the level rose."""
-    rise = series.level.value - cell.level
-    unmoved = abs(wild.shift + rise) < min(3 * math.sqrt(wild.variance), rise / 3)
-    return unmoved and rise < ABSURD and series.level.unrest < rise**2 / 6
-
-
 def _running(series: Series, rise: float) -> list[Wild]:
     """The actions that ran last at each site, as they really are: slower by the rise that was put down to the level."""
     return [
@@ -141,10 +146,13 @@ def _rules_out_stalls(series: Series, wild: Wild, agreeing: Sequence[Wild], pair
     if abs(wild.shift) > ABSURD and not repeats:
         return False
     share = max(series.stall_share, LEAST_STALL_SHARE)
+    if paired:
+        # One wild probe is enough while the cluster is quiet and has not stalled. A false alarm costs only more probes.
+        return bool(agreeing) or (share < PROBE_STALL_SHARE and series.noise < QUIET**2)
     alike = share / 2
     expected = alike * series.in_use
     chance = share * alike**repeats * expected**elsewhere / math.factorial(elsewhere)
-    return chance < (PROBE_FALSE_ALARM if paired else FALSE_ALARM) or repeats > MOST_REPEATS
+    return chance < FALSE_ALARM or repeats > MOST_REPEATS
 
 
 def _matches_former(series: Series, wild: Wild) -> bool:
@@ -159,7 +167,6 @@ def _matches_former(series: Series, wild: Wild) -> bool:
 
 def _begin_regime(series: Series, herald: Wild, witnesses: Sequence[Wild], returning: bool) -> None:
     """`witnesses` are the held samples that belong to the new regime."""
-    close_account(series)
     brief = series.now - series.changed < BRIEF
     # A return that is contradicted at once was a third state, not the old one.
     series.returned = returning and not (brief and series.returned)
@@ -167,16 +174,21 @@ def _begin_regime(series: Series, herald: Wild, witnesses: Sequence[Wild], retur
         _learn_stall_share(series, stalled=True)
     sites = series.sites.values()
     present_is_richer = sum(len(site.present.cells) - len(site.former.cells) for site in sites) >= 0
+    proof = Proof(series)
     for site in sites:
         ending = site.present
+        former = site.former
+        # One regime is kept beside the present one, and the other's account is closed.
         if series.returned:
-            site.present = site.former
-            site.former = Regime() if brief else ending
+            kept, dropped = (Regime(), ending) if brief else (ending, Regime())
+        elif ending.cells and (present_is_richer or Action.DEFAULT not in former.cells):
+            kept, dropped = ending, former
         else:
-            site.present = Regime()
-            if present_is_richer or Action.DEFAULT not in site.former.cells:
-                site.former = ending if ending.cells else site.former
-        if ending.relative and Action.DEFAULT not in site.present.cells and Action.DEFAULT not in site.former.cells:
+            kept, dropped = former, ending
+        series.closed.add(account(proof, site, dropped))
+        site.present = former if series.returned else Regime()
+        site.former = kept
+        if ending.relative and Action.DEFAULT not in site.present.cells | site.former.cells:
             site.present.cells[Action.DEFAULT] = ending.cells[Action.DEFAULT]
     for wild in witnesses:
         site = series.sites[wild.site]

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from nccl_tuner.learning.evidence.proof import Advantage, Proof
 from nccl_tuner.learning.evidence.series import Account, Series
-from nccl_tuner.learning.evidence.site import Site
+from nccl_tuner.learning.evidence.site import Regime, Site
 from nccl_tuner.vocabulary import Action
 
 
@@ -72,40 +72,30 @@ def lifetime(all_series: Collection[Series]) -> Account | None:
     """
     total = Account()
     for series in all_series:
-        account = _with_present_regime(series)
-        total.untuned_us += account.untuned_us
-        total.spent_us += account.spent_us + series.probing_us
-        total.best_us += account.best_us
+        proof = Proof(series)
+        total.add(series.closed)
+        total.spent_us += series.probing_us
+        for site in series.sites.values():
+            total.add(account(proof, site, site.present))
+            total.add(account(proof, site, site.former))
     timed = (site.present.cells | site.former.cells for series in all_series for site in series.sites.values())
     compared = any(Action.DEFAULT in cells and len(cells) > 1 for cells in timed)
     return total if compared and total.untuned_us else None
 
 
-def close_account(series: Series) -> None:
-    """The regime is ending, so its calls are valued while its times are still at hand."""
-    series.closed = _with_present_regime(series)
-    for site in series.sites.values():
-        for tally in site.tallies.values():
-            tally.calls = 0
-
-
-def _with_present_regime(series: Series) -> Account:
-    account = replace(series.closed)
-    proof = Proof(series)
-    for site in series.sites.values():
-        calls = {action: tally.calls for action, tally in site.tallies.items() if tally.calls}
-        if not calls:
-            continue
-        times_us = series.times_us(site)
-        untuned_us = times_us.get(Action.DEFAULT) or default_us(series, site)
-        proven = proof.proven(site, among=calls)
-        counted_us = {}
-        for action, count in calls.items():
-            if action in proven:
-                counted_us[action] = untuned_us * math.exp(-proven[action].estimate)
-            else:
-                counted_us[action] = max(times_us.get(action, untuned_us), untuned_us)
-            account.spent_us += count * counted_us[action]
-        account.untuned_us += sum(calls.values()) * untuned_us
-        account.best_us += sum(calls.values()) * min(untuned_us, *counted_us.values())
-    return account
+def account(proof: Proof, site: Site, regime: Regime) -> Account:
+    """The real collectives of one regime at one site, valued at its times."""
+    calls = sum(regime.calls.values())
+    if not calls:
+        return Account()
+    times_us = proof.series.times_us(site, regime)
+    untuned_us = times_us.get(Action.DEFAULT) or min(times_us.values(), default=default_us(proof.series, site))
+    counted_us = {}
+    for action in regime.calls:
+        advantage = proof.advantage(site, action, regime)
+        if advantage and advantage.proven:
+            counted_us[action] = untuned_us * math.exp(-advantage.estimate)
+        else:
+            counted_us[action] = max(times_us.get(action, untuned_us), untuned_us)
+    spent_us = sum(count * counted_us[action] for action, count in regime.calls.items())
+    return Account(calls * untuned_us, spent_us, calls * min(untuned_us, *counted_us.values()))

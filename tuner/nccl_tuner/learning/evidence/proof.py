@@ -17,7 +17,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from nccl_tuner.learning.evidence.series import Series
-from nccl_tuner.learning.evidence.site import Comparison, Site
+from nccl_tuner.learning.evidence.site import Comparison, Regime, Site
 from nccl_tuner.vocabulary import Action
 
 LEAST_COMPARISONS = 3
@@ -55,9 +55,9 @@ class Proof:
     def __init__(self, series: Series) -> None:
         self.series = series
 
-    def advantage(self, site: Site, action: Action) -> Advantage | None:
-        """None if the action has not been compared with `default` here in the present regime."""
-        comparisons = site.present.comparisons.get(action)
+    def advantage(self, site: Site, action: Action, regime: Regime | None = None) -> Advantage | None:
+        """None if the action has not been compared with `default` here, in the present regime or the one given."""
+        comparisons = (regime or site.present).comparisons.get(action)
         if not comparisons:
             return None
         usual = self._usual_spread(site)
@@ -113,7 +113,7 @@ class Proof:
         groups = [
             [comparison.advantage for comparison in comparisons]
             for site in self.series.sites.values()
-            for comparisons in site.present.comparisons.values()
+            for comparisons in (*site.present.comparisons.values(), *site.former.comparisons.values())
             if len(comparisons) > 1
         ]
         if not groups:

@@ -69,8 +69,6 @@ def measure(series: Series, observations: Sequence[Observation]) -> None:
         tally.rewards += 1
         if choice.probe:
             series.probing_us += PROBE_CALLS * (observation.time_us + (observation.default_us or 0.0))
-        else:
-            tally.calls += choice.context.calls
         sample = Sample(site, choice.action, tally, observation, site.x_of(size_bytes), math.log(observation.time_us))
         if observation.default_us and choice.action is not Action.DEFAULT:
             probes[site.size_bytes].append(sample)
@@ -167,10 +165,13 @@ def _relate_to_default(series: Series, samples: list[Sample]) -> None:
 
 def _look_for_change(series: Series, samples: list[Sample], paired: bool) -> None:
     wilds = [sample.as_wild(series.now) for sample in samples if sample.is_wild()]
-    if not wilds:
-        return
     level = series.level.value
-    if changes.detect(series, wilds, paired):
+    missed_rise = not paired and any(
+        changes.detect_missed_rise(series, sample.cell, sample.as_wild(series.now))
+        for sample in samples
+        if sample.residual < -LEAST_WILD and sample.cell and not sample.running
+    )
+    if missed_rise or (wilds and changes.detect(series, wilds, paired)):
         for sample in samples:
             sample.y += level - series.level.value
             sample.predict(series)
@@ -186,6 +187,9 @@ def _absorb(series: Series, sample: Sample, doubt: float = 0.0) -> None:
     cell = sample.cell
     series.samples += 1
     sample.tally.stalls.ran()
+    choice = sample.observation.choice
+    if not choice.probe:
+        site.present.ran(action, choice.context.calls)
     if cell is None:
         _begin_cell(series, sample, doubt)
         return

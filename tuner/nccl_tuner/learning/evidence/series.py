@@ -57,6 +57,11 @@ class Account:
     spent_us: float = 0.0
     best_us: float = 0.0
 
+    def add(self, other: "Account") -> None:
+        self.untuned_us += other.untuned_us
+        self.spent_us += other.spent_us
+        self.best_us += other.best_us
+
 
 @dataclass(slots=True)
 class Series:
@@ -87,7 +92,7 @@ class Series:
     returned: bool = False
     """Whether the present regime is an earlier one come back."""
     closed: Account = field(default_factory=Account)
-    """The earlier regimes'."""
+    """That of the regimes which are no longer kept."""
     probing_us: float = 0.0
 
     def find(self, size_bytes: int) -> Site | None:
@@ -150,11 +155,11 @@ class Series:
         noise = self.noise_in(site)
         return {a: Estimate(*cell.at(site.x, site.slope, self.now, noise)) for a, cell in regime.cells.items()}
 
-    def times_us(self, site: Site) -> dict[Action, float]:
-        """Each measured action's mean time in the present regime, with the stalls that follow it."""
+    def times_us(self, site: Site, regime: Regime | None = None) -> dict[Action, float]:
+        """Each measured action's mean time, in the present regime or the one given, with the stalls that follow it."""
         return {
             action: math.exp(estimate.mean + site.tally(action).stalls.penalty(self.now))
-            for action, estimate in self.estimates(site, site.present).items()
+            for action, estimate in self.estimates(site, regime or site.present).items()
         }
 
     def fit_slopes(self) -> None:

@@ -29,8 +29,13 @@ class Regime:
     cells: dict[Action, Cell] = field(default_factory=dict)
     comparisons: dict[Action, list[Comparison]] = field(default_factory=dict)
     """The latest of each forced action, oldest first."""
+    calls: dict[Action, int] = field(default_factory=dict)
+    """The real collectives that ran each action."""
     relative: bool = False
     """Whether the cells come from probes, and so say only how the actions stand to `default`."""
+
+    def ran(self, action: Action, calls: int) -> None:
+        self.calls[action] = self.calls.get(action, 0) + calls
 
     def compare(self, action: Action, comparison: Comparison) -> None:
         comparisons = self.comparisons.setdefault(action, [])
@@ -51,8 +56,6 @@ class Tally:
 
     decisions: int = 0
     rewards: int = 0
-    calls: int = 0
-    """Real collectives that ran it in the present regime."""
     stalls: Stalls = field(default_factory=Stalls)
     # Its latest sample from a decision, which the next of another action may be compared with.
     turn: int = 0

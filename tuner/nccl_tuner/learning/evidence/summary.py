@@ -34,6 +34,7 @@ class RegimeSummary:
     means: dict[Action, MeanSummary]
     comparisons: dict[Action, list[tuple[int, float]]]
     """Each is a size, and the log of `default`'s time ÷ the action's."""
+    calls: dict[Action, int]
     relative: bool
 
 
@@ -41,7 +42,6 @@ class RegimeSummary:
 class ActionSummary:
     decisions: int
     rewards: int
-    calls: int
     stalls: tuple[float, float, float, float]
     """Recent runs, the stalls among them, the sum of their excess times, and the round of the last."""
 
@@ -171,7 +171,7 @@ def _restore_site(summary: SiteSummary, level: float) -> Site:
         demands=[_restore_demand(*mask) for mask in summary.masks],
         offered=_restore_demand(*summary.offered) if summary.offered else None,
         tallies={
-            action: Tally(each.decisions, each.rewards, each.calls, Stalls(*each.stalls))
+            action: Tally(each.decisions, each.rewards, Stalls(*each.stalls))
             for action, each in summary.actions.items()
         },
         present=_restore_regime(summary.present, level),
@@ -186,7 +186,7 @@ def _restore_demand(actions: list[Action], asked: float) -> Demand:
 def _summarise_tally(tally: Tally) -> ActionSummary:
     stalls = tally.stalls
     return ActionSummary(
-        tally.decisions, tally.rewards, tally.calls, (stalls.runs, stalls.count, stalls.excess, stalls.latest)
+        tally.decisions, tally.rewards, (stalls.runs, stalls.count, stalls.excess, stalls.latest)
     )
 
 
@@ -195,7 +195,7 @@ def _summarise_regime(regime: Regime) -> RegimeSummary:
         action: MeanSummary(cell.x, cell.y, cell.weight, cell.runs, cell.seen, cell.imported)
         for action, cell in regime.cells.items()
     }
-    return RegimeSummary(means, {action: list(each) for action, each in regime.comparisons.items()}, regime.relative)
+    return RegimeSummary(means, {action: list(each) for action, each in regime.comparisons.items()}, regime.calls, regime.relative)
 
 
 def _restore_regime(summary: RegimeSummary, level: float) -> Regime:
@@ -206,4 +206,4 @@ def _restore_regime(summary: RegimeSummary, level: float) -> Regime:
     for cell in cells.values():
         cell.level = level
     comparisons = {action: [Comparison(*pair) for pair in pairs] for action, pairs in summary.comparisons.items()}
-    return Regime(cells, comparisons, summary.relative)
+    return Regime(cells, comparisons, summary.calls, summary.relative)

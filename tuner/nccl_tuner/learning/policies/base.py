@@ -181,7 +181,7 @@ class Policy(ABC):
         self.drew(choice, site)
 
     def _record_plan(self, plan: Plan, site: Site) -> None:
-        site.tally(plan.run).calls += plan.context.calls
+        site.present.ran(plan.run, plan.context.calls)
         for probe in plan.probes:
             site.tally(probe.action).decisions += 1
             self.drew(probe, site)

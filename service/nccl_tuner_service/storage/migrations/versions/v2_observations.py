@@ -137,6 +137,7 @@ def _site(index: int, bucket: Json) -> Json:
     offset = math.log(size_bytes / 2**index)
     masks = [(demand["mask"], demand["asked"]) for demand in bucket["demands"]]
     offers = [(mask, asked) for mask, asked in masks if len(mask) > 1]
+    calls = {action: tally["rewards"] - tally["billed"] for action, tally in bucket["tallies"].items()}
     return {
         "size_bytes": size_bytes,
         "offset": 0.0,
@@ -148,8 +149,8 @@ def _site(index: int, bucket: Json) -> Json:
         "masks": masks,
         "offered": offers[-1] if offers else None,
         "actions": {action: _tally(tally) for action, tally in bucket["tallies"].items()},
-        "present": _regime(bucket["cells"], offset),
-        "former": _regime(bucket["former"], offset),
+        "present": _regime(bucket["cells"], offset, calls),
+        "former": _regime(bucket["former"], offset, calls={}),
     }
 
 
@@ -159,12 +160,11 @@ def _tally(old: Json) -> Json:
     return {
         "decisions": old["decisions"],
         "rewards": old["rewards"],
-        "calls": old["rewards"] - old["billed"],
         "stalls": (runs, stalls, stalls * _STALL_EXCESS, old["stalled"]),
     }
 
 
-def _regime(cells: Json, offset: float) -> Json:
+def _regime(cells: Json, offset: float, calls: Json) -> Json:
     means = {
         action: {
             "offset": round(cell["x"] - offset, 9),
@@ -176,4 +176,4 @@ def _regime(cells: Json, offset: float) -> Json:
         }
         for action, cell in cells.items()
     }
-    return {"means": means, "comparisons": {}, "relative": False}
+    return {"means": means, "comparisons": {}, "calls": calls, "relative": False}

@@ -18,7 +18,7 @@ from nccl_tuner.learning.policies.default.streams import Streams, Trial
 from nccl_tuner.vocabulary import ACTIONS, Action
 
 MARGIN = 0.005  # What a forced action must gain to displace `default`.
-TWIN_CAUTION = 0.5  # On plans, if it may be the pair that `default` runs, it must gain this many deviations more.
+TWIN_CAUTION = 0.2  # On plans, if it may be the pair that `default` runs, it must gain this many deviations more.
 REFIT = 0.1  # With no news, the critic is refitted each time the regime has aged by this share,
 REFIT_ROUNDS = 64.0  # and at least this often.
 PATIENCE = 6.0  # Rounds that a reward is awaited at first.

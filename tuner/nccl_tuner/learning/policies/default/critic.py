@@ -20,6 +20,7 @@ TRUST = 3.0  # How many measured cells the prior's scale is worth.
 SURPRISES = (0.5, 4.0)  # The bounds on the factor by which the measurements rescale the prior's variance.
 FAR = 1.5  # Beyond this distance in log time, a slow action says little more about its relatives.
 TWIN = 0.03  # How far `default`'s log time may be from that of the pair which it runs.
+UNLISTED = 0.5  # The likelihood that it runs a pair which the job does not allow.
 
 
 class Reading(NamedTuple):
@@ -75,8 +76,7 @@ class Belief:
         variance = self.variance_from_default() + TWIN**2
         likelihood: Array = np.exp(-((self.mean - self.mean[:, :1]) ** 2) / variance / 2) / np.sqrt(variance)
         likelihood[:, 0] = 0
-        unlisted = 0.5  # The likelihood that it runs a pair which the job does not allow.
-        likelihood /= likelihood.sum(axis=1, keepdims=True) + unlisted
+        likelihood /= likelihood.sum(axis=1, keepdims=True) + UNLISTED
         return likelihood
 
 

@@ -11,15 +11,16 @@ from nccl_tuner.learning.policies.default.market import Market
 from nccl_tuner.learning.policies.default.streams import Trial
 from nccl_tuner.vocabulary import Action
 
-FIRST_HORIZON = 25.0  # What is learned is expected to be of use for this many rounds,
-HORIZON_GROWTH = 0.2  # plus this many for each that the timings have held.
-HASTE = 6.0  # A probe does not wait for the others' results if it is expected to repay itself in this many rounds,
+FIRST_HORIZON = 32.0  # What is learned is expected to be of use for this many rounds,
+HORIZON_GROWTH = 0.15  # plus this many for each that the timings have held.
+HASTE = 10.0  # A probe does not wait for the others' results if it is expected to repay itself in this many rounds,
 UNEXPLAINED = 0.75  # or if they will leave this share of its variance.
-CONFIDENCE = 0.7  # The share of the critic's variance that is expected to show.
-UNPROBED = 0.7  # What news of an action is worth at a site where it must still be probed before it can run.
-TWIN_DISCOUNT = 0.7  # The pair that `default` runs has nothing to gain on it.
-CLIFF_CHANCE = 0.03  # An action that was never probed at a size may be better there than its neighbours suggest,
-CLIFF = 0.25  # by this much log time on average.
+CONFIDENCE = 0.45  # The share of the critic's variance that is expected to show.
+TIMED_CONFIDENCE = 1.0
+UNPROBED = 0.6  # What news of an action is worth at a site where it must still be probed before it can run.
+TWIN_DISCOUNT = 0.95  # The pair that `default` runs has nothing to gain on it.
+CLIFF_CHANCE = 0.02  # An action that was never probed at a size may be better there than its neighbours suggest,
+CLIFF = 0.3  # by this much log time on average.
 REPEATS = 8.0  # One noisy probe may be unable to overturn a leader, where this many could.
 MOST_REPEATS = 3  # In one plan.
 MOST_PROBES = 48
@@ -35,7 +36,7 @@ class Lookahead:
 
     def __init__(self, market: Market) -> None:
         belief = market.streams.belief
-        covariance = CONFIDENCE * belief.covariance.reshape(belief.mean.size, -1)
+        covariance = belief.covariance.reshape(belief.mean.size, -1)
         defaults = market.row * len(belief.actions)
         offers = defaults + market.column
         runs = defaults + market.run
@@ -53,7 +54,7 @@ class Lookahead:
         self._between = with_probes[offers] - with_probes[defaults]
         self._first_variance = self._between.diagonal().clip(1e-12)
         self._cliffs_us = ~market.timed * stakes_us * CLIFF_CHANCE * CLIFF * np.exp(-market.gaps.clip(0) / CLIFF)
-        self._cross = with_probes[offers[rivals]] - with_probes[runs[rivals]]
+        self._cross = np.where(market.timed, TIMED_CONFIDENCE, CONFIDENCE)[rivals, None] ** 0.5 * (with_probes[offers[rivals]] - with_probes[runs[rivals]])
         self._gaps = market.gaps[rivals, None]
         self._stakes_us = stakes_us[rivals]
         self._own = rivals[:, None] == np.arange(len(offers))

@@ -15,11 +15,11 @@ from nccl_tuner.learning.policies.default.market import Market
 from nccl_tuner.learning.policies.default.streams import Trial
 from nccl_tuner.vocabulary import Action
 
-CHANGE_ROUNDS = 1500.0  # A given algorithm or protocol is expected to slow within this many rounds, plus the age,
+CHANGE_ROUNDS = 2500.0  # A given algorithm or protocol is expected to slow within this many rounds, plus the age,
 SLOWDOWN = 0.7  # by this much log time.
-RECOVERY_ROUNDS = 100.0  # And a change to be undone within this many, plus its age.
+RECOVERY_ROUNDS = 200.0  # And a change to be undone within this many, plus its age.
 VISIBLE = 0.25  # The least difference in log time between two regimes that one probe shows.
-REACH_OCTAVES = 100.0  # A change shows at other sizes with a chance that fades over this distance.
+REACH_OCTAVES = 300.0  # A change shows at other sizes with a chance that fades over this distance.
 BOTH_SLOW = 0.5  # What it is worth to see both of a probe's times rise, since a witness must then say why.
 MOST_SENTINELS = 4
 AGE_PER_CHECK = 25.0  # Checks are at least the regime's age ÷ this apart,
