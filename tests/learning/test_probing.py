@@ -54,7 +54,9 @@ def test_real_collectives_run_only_what_was_probed_at_their_size_and_was_faster(
 
 def test_a_probe_that_cannot_repay_its_cost_is_not_asked_for():
     def probes(calls):
-        (plan,) = DefaultPolicy().plan([Context(Collective.ALLREDUCE, 2**26, PCIE.actions, calls)], np.random.default_rng(0))
+        (plan,) = DefaultPolicy().plan(
+            [Context(Collective.ALLREDUCE, 2**26, PCIE.actions, calls)], np.random.default_rng(0)
+        )
         return len(plan.probes)
 
     assert probes(calls=1) == 0 < probes(calls=100) < probes(calls=100_000)

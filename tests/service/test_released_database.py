@@ -63,7 +63,9 @@ def test_the_listing_logs_events_and_controls_are_unchanged(url):
 def test_every_workload_has_what_it_had_learned(url):
     for path, answer in RELEASED["get"].items():
         if INSPECTION.fullmatch(path):
-            expected = {name: pytest.approx(v, rel=0.02) if type(v) is tuple else v for name, v in learned(answer).items()}
+            expected = {
+                name: pytest.approx(v, rel=0.02) if type(v) is tuple else v for name, v in learned(answer).items()
+            }
             assert learned(http("GET", url + path).json()) == expected, answer["name"]
 
 
@@ -82,7 +84,9 @@ def test_a_winner_outlasts_its_pruned_log_and_a_crash_and_is_exported_once_confi
     for _ in range(40):
         for size, plan in zip(detail.sizes, client.plan_batch(PRUNED, requests), strict=True):
             times = {action.action: action.time_us or 1e6 for action in size.actions}
-            client.reward_batch([Reward(p.id, time_us=times[p.action], default_us=times["default"]) for p in plan.probes])
+            client.reward_batch(
+                [Reward(p.id, time_us=times[p.action], default_us=times["default"]) for p in plan.probes]
+            )
     assert [row.action for row in client.export(PRUNED.name).rows] == ["tree/simple", "tree/simple"]
 
 

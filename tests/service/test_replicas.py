@@ -102,6 +102,8 @@ def test_replicas_and_the_database_crash_under_load_and_lose_nothing():
                     == len(given)
                     == detail["decisions"]
                 )
-                unbroken = loading.LoadedWorkload(store.workload(workload.id), policies.create(policies.DefaultSettings()))
+                unbroken = loading.LoadedWorkload(
+                    store.workload(workload.id), policies.create(policies.DefaultSettings())
+                )
                 loading.caught_up(store, unbroken, seen=0)
                 assert policies.dump(loading.load(store, unbroken.record).policy) == policies.dump(unbroken.policy)

@@ -9,7 +9,7 @@ CACHE_BYTES = 600 * 10**6
 
 # About what each part of a loaded workload takes.
 _WORKLOAD_BYTES = 6000
-_SITE_BYTES = 3800
+_BYTES_PER_SAVED_BYTE = 3  # A policy, against its snapshot.
 _DECISION_BYTES = 400
 _RULE_BYTES = 500
 
@@ -43,11 +43,10 @@ class Cache:
 def _estimated_bytes(loaded: LoadedWorkload) -> int:
     controls = loaded.record.controls
     fingerprint = loaded.record.workload.fingerprint
-    sites = sum(len(series.sites) for series in loaded.policy.evidence.values())
     rules = len(controls.pins) + len(controls.bans) + len(controls.frozen or ())
     return (
         _WORKLOAD_BYTES
-        + _SITE_BYTES * sites
+        + _BYTES_PER_SAVED_BYTE * loaded.saved_bytes
         + _DECISION_BYTES * len(loaded.awaiting_reward)
         + _RULE_BYTES * rules
         + sum(map(sys.getsizeof, [*fingerprint.keys(), *fingerprint.values()]))

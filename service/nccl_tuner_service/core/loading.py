@@ -28,6 +28,8 @@ class LoadedWorkload:
     policy: Policy
     tail_seconds: float = 0.0
     """About how long the log since the policy's snapshot would take to replay."""
+    saved_bytes: int = 0
+    """The length of that snapshot."""
     snapshots_until_summary: int = 0
     awaiting_reward: dict[Stamp, LoggedDecision] = field(default_factory=dict)
     """Some recent decisions, so that most rewards need no query."""
@@ -55,7 +57,9 @@ def load(store: Store, record: WorkloadRecord, cached: LoadedWorkload | None = N
         with suppress(ValueError):
             policy = policies.load(name, snapshot.state)
         if policy:
-            return caught_up(store, LoadedWorkload(record, policy), seen=snapshot.version)
+            return caught_up(
+                store, LoadedWorkload(record, policy, saved_bytes=len(snapshot.state)), seen=snapshot.version
+            )
     return _rebuilt(store, record)
 
 

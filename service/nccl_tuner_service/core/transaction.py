@@ -14,8 +14,9 @@ from nccl_tuner_service.core.loading import REPLAY_SECONDS_PER_ROW, LoadedWorklo
 from nccl_tuner_service.records import FLEET, Event, SavedSummary, Snapshot, Stamp, WorkloadRecord, now
 from nccl_tuner_service.storage.store import Store
 
-LONGEST_TAIL_SECONDS = 0.004  # Then a snapshot is taken. It costs a tenth of this, and keeps every load short.
-SNAPSHOTS_BETWEEN_SUMMARIES = 6  # A rebuild replays the log since the last summary.
+LONGEST_TAIL_SECONDS = 0.006  # Then a snapshot is taken. It costs a tenth of this, and keeps every load short.
+TAIL_SECONDS_PER_SAVED_BYTE = 1e-7  # The same for a large workload, whose snapshot costs more.
+SNAPSHOTS_BETWEEN_SUMMARIES = 5  # A rebuild replays the log since the last summary.
 
 
 @dataclass
@@ -121,7 +122,7 @@ class Transaction:
         self.store.advance_workloads(record for record in records if record.id not in unwritten.created)
 
         for loaded in unwritten.stamped.values():
-            if loaded.tail_seconds > LONGEST_TAIL_SECONDS:
+            if loaded.tail_seconds > max(LONGEST_TAIL_SECONDS, TAIL_SECONDS_PER_SAVED_BYTE * loaded.saved_bytes):
                 self.snapshot(loaded)
         self._save(unwritten.snapshots.values())
         self._unwritten = _Unwritten()
@@ -132,7 +133,9 @@ class Transaction:
         for loaded in workloads:
             record = loaded.record
             policy_version = policies.version(record.settings.name)
-            snapshots.append(Snapshot(record.id, record.version, policy_version, policies.dump(loaded.policy)))
+            state = policies.dump(loaded.policy)
+            snapshots.append(Snapshot(record.id, record.version, policy_version, state))
+            loaded.saved_bytes = len(state)
             loaded.tail_seconds = 0
             loaded.snapshots_until_summary -= 1
             if loaded.snapshots_until_summary < 0:

@@ -84,6 +84,7 @@ class Postgres:
                 connect_args={**_POSTGRES_TIMEOUTS, **self.url.query},
                 max_overflow=_POSTGRES_EXTRA_CONNECTIONS,
                 hide_parameters=True,
+                paramstyle="format",
             )
         except ImportError:
             raise InvalidInputError("PostgreSQL needs psycopg: install nccl-tuner with its `postgres` extra") from None

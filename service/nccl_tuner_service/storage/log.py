@@ -12,8 +12,6 @@ from nccl_tuner_service.records import AnsweredKey, DecisionId, LoggedDecision, 
 from nccl_tuner_service.storage.schema import answers, decisions, rewards, workloads
 from nccl_tuner_service.storage.statements import Queries, Values, chunks
 
-_INSERT_DECISION = insert(decisions)
-_INSERT_REWARD = insert(rewards)
 _INSERT_ANSWER = insert(answers)
 
 _REWARD_COLUMNS = ("stamp", "position", "time_us", "default_us", "outcome")
@@ -46,10 +44,10 @@ class LogQueries(Queries):
     """Each decision that is read comes with its reward, if it has one."""
 
     def add_decisions(self, drawn: Iterable[LoggedDecision]) -> None:
-        self._execute_many(_INSERT_DECISION, [self._decision_row(decision) for decision in drawn])
+        self._append(decisions, [self._decision_row(decision) for decision in drawn])
 
     def add_rewards(self, applied: Iterable[Reward]) -> None:
-        self._execute_many(_INSERT_REWARD, [_reward_row(reward) for reward in applied])
+        self._append(rewards, [_reward_row(reward) for reward in applied])
 
     def add_answered_keys(self, answered: Iterable[AnsweredKey]) -> None:
         self._execute_many(_INSERT_ANSWER, [self._answer_row(key) for key in answered])
@@ -144,21 +142,21 @@ class LogQueries(Queries):
         rows = self.connection.execute(query, {"workload_id": workload_id, **values}).all()
         return [self._decision(row) for row in rows]
 
-    def _decision_row(self, decision: LoggedDecision) -> Values:
+    def _decision_row(self, decision: LoggedDecision) -> tuple[Any, ...]:
         choice = decision.choice
         context = choice.context
-        return {
-            "workload_id": decision.id.workload_id,
-            "stamp": decision.id.stamp,
-            "position": decision.position,
-            "collective": str(context.collective),  # Drivers are slow to bind a subclass of str.
-            "size_bytes": context.size_bytes,
-            "mask": self.bits.pack_mask(context.mask),
-            "action": str(choice.action),
-            "probability": choice.probability,
-            "calls": context.calls,
-            "request": decision.request,
-        }
+        return (
+            decision.id.workload_id,
+            decision.id.stamp,
+            decision.position,
+            str(context.collective),  # Drivers are slow to bind a subclass of str.
+            context.size_bytes,
+            self.bits.pack_mask(context.mask),
+            str(choice.action),
+            choice.probability,
+            context.calls,
+            decision.request,
+        )
 
     def _answer_row(self, answered: AnsweredKey) -> Values:
         runs = None if answered.runs is None else self.bits.pack_each(answered.runs)
@@ -177,16 +175,16 @@ def _key_hash(key: str) -> int:
     return zlib.crc32(key.encode()) >> 1
 
 
-def _reward_row(reward: Reward) -> Values:
-    return {
-        "workload_id": reward.decision_id.workload_id,
-        "stamp": reward.stamp,
-        "decision": reward.decision_id.stamp,
-        "time_us": reward.time_us,
-        "outcome": str(reward.outcome) if reward.outcome else None,
-        "position": reward.position,
-        "default_us": reward.default_us,
-    }
+def _reward_row(reward: Reward) -> tuple[Any, ...]:
+    return (
+        reward.decision_id.workload_id,
+        reward.stamp,
+        reward.decision_id.stamp,
+        reward.time_us,
+        str(reward.outcome) if reward.outcome else None,
+        reward.position,
+        reward.default_us,
+    )
 
 
 def _reward(

@@ -4,9 +4,10 @@ Those that decisions and rewards need are built once, at module level: building 
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Executable
+from sqlalchemy import Connection, Dialect, Executable, Table, insert
 
 from nccl_tuner_service.storage.actions import ActionBits
 
@@ -25,6 +26,19 @@ class Queries:
     def _execute_many(self, statement: Executable, rows: Sequence[Values]) -> None:
         if rows:  # Given no rows, SQLAlchemy would run the statement once with no values.
             self.connection.execute(statement, rows)
+
+    def _append(self, table: Table, rows: list[tuple[Any, ...]]) -> None:
+        """Insert rows of plain values, in the order of the table's columns.
+
+        They go straight to the driver: SQLAlchemy's handling of each row costs several times what SQLite's does.
+        """
+        if rows:
+            self.connection.exec_driver_sql(_insert_text(table, self.connection.dialect), rows)
+
+
+@lru_cache(maxsize=16)
+def _insert_text(table: Table, dialect: Dialect) -> str:
+    return str(insert(table).compile(dialect=dialect))
 
 
 def chunks(items: Sequence[Item], size: int = MAX_BOUND_VALUES) -> Iterator[Sequence[Item]]:

@@ -31,13 +31,24 @@ def test_the_wire_format_is_the_contracts(url, client, workload):
     request = {"collective": "allreduce", "size_bytes": 25 * MIB, "allowed": ["tree/ll128"], "calls": 4650}
     (plan,) = http("POST", f"{url}/v1/plans", {"workload": vars(workload), "requests": [request]}).json()["plans"]
     probe = plan["probes"][0]
-    assert (plan["run"], list(plan), list(probe), probe["action"]) == ("default", ["run", "probes"], ["id", "action"], "tree/ll128")
+    assert (plan["run"], list(plan), list(probe), probe["action"]) == (
+        "default",
+        ["run", "probes"],
+        ["id", "action"],
+        "tree/ll128",
+    )
 
     rewards = {"rewards": [{"id": probe["id"], "time_us": 310.0, "default_us": 402.0}] * 2}
     results = http("POST", f"{url}/v1/rewards", rewards).json()["results"]
     assert [result["status"] for result in results] == ["applied", "duplicate"]
     logged = next(client.history(workload))
-    assert (logged.id, logged.probe, logged.calls, logged.time_us, logged.default_us) == (probe["id"], True, 4650, 310, 402)
+    assert (logged.id, logged.probe, logged.calls, logged.time_us, logged.default_us) == (
+        probe["id"],
+        True,
+        4650,
+        310,
+        402,
+    )
     assert client.plan(workload, **request).run == "tree/ll128"
 
 

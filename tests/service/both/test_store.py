@@ -32,5 +32,7 @@ def test_more_workloads_than_one_statement_can_bind(store):
     assert store.lock_workloads(versions) == versions
 
     for state in ("first", "second"):
-        store.replace_snapshots([Snapshot(workload_id, version, "", state) for workload_id, version in versions.items()])
+        store.replace_snapshots(
+            [Snapshot(workload_id, version, "", state) for workload_id, version in versions.items()]
+        )
     assert store.snapshot(workloads[-1].id).state == "second"

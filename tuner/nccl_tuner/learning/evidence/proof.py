@@ -27,6 +27,7 @@ LEAST_CANDIDATES = 4  # A policy may have passed over actions that it never comp
 LEAST_DEVIATION = 0.008  # Times that agree better than this have shared their luck.
 OUTLYING = 4.0  # Deviations from the median.
 FORGIVEN_SHARE = 1 / 8  # Of an action's comparisons, the share that may be stalls which only happened to hit it.
+SANDWICH_VARIANCE = 1.5  # That of B less the mean of the As in A, B, A, as a multiple of one sample's.
 ENOUGH_RUNS = 20  # To say that an action is free of the stalls that follow `default`.
 _MAD_TO_DEVIATION = 1.4826
 
@@ -96,11 +97,11 @@ class Proof:
 
     def _usual_spread(self, site: Site) -> Spread:
         """Of one comparison. Where decisions run, all their samples show the noise, and not only the few compared."""
-        spread = self._pooled_spread
-        if site.turns:
-            from_samples = 1.5 * self.series.noise_in(site)
-            return Spread(max(from_samples, LEAST_DEVIATION**2), spread.freedom + self.series.residuals)
-        return spread
+        pooled = self._pooled_spread
+        if not site.turns:
+            return pooled or Spread(2 * self.series.noise, 1)
+        variance = max(SANDWICH_VARIANCE * self.series.noise_in(site), LEAST_DEVIATION**2)
+        return Spread(max(variance, pooled.variance if pooled else 0), self.series.residuals)
 
     @cached_property
     def _candidates(self) -> int:
@@ -108,7 +109,7 @@ class Proof:
         return max(compared, LEAST_CANDIDATES)
 
     @cached_property
-    def _pooled_spread(self) -> Spread:
+    def _pooled_spread(self) -> Spread | None:
         """Over every site and action, with outliers left out."""
         groups = [
             [comparison.advantage for comparison in comparisons]
@@ -117,7 +118,7 @@ class Proof:
             if len(comparisons) > 1
         ]
         if not groups:
-            return Spread(self.series.noise * 2, 1)
+            return None
         steps = [abs(first - second) for group in groups for first, second in pairwise(group)]
         rough = max(_MAD_TO_DEVIATION * statistics.median(steps) / math.sqrt(2), LEAST_DEVIATION)
         squares = 0.0

@@ -39,19 +39,19 @@ class Sample:
     noise: float = 0.0
     residual: float = 0.0
     variance: float = 0.0
+    wild: bool = False
 
     def predict(self, series: Series, doubt: float = 0.0) -> None:
         """`doubt` is the variance of the level."""
         site = self.site
         self.noise = series.noise_in(site)
         self.cell = site.present.cells.get(self.action)
+        self.wild = False
         if self.cell is not None:
             mean, variance = self.cell.at(self.x, site.slope, series.now, self.noise)
             self.residual = self.y - mean
             self.variance = variance + self.noise + doubt
-
-    def is_wild(self) -> bool:
-        return abs(self.residual) > LEAST_WILD and self.cell is not None and self.residual**2 > WILD**2 * self.variance
+            self.wild = abs(self.residual) > LEAST_WILD and self.residual**2 > WILD**2 * self.variance
 
     def as_wild(self, now: float) -> Wild:
         return Wild(self.site.size_bytes, self.action, self.x, self.y, self.residual, self.variance, now)
@@ -115,7 +115,7 @@ def _measure_moment(series: Series, samples: list[Sample]) -> None:
         _absorb(series, sample, min(doubt, level.unrest))
         y = sample.y - sample.site.slope * sample.x if doubt <= sample.noise else None
         interleave(sample.site, sample.tally, sample.observation, y, sample.noise)
-    level.follow([sample.residual for sample in running if sample.cell and not sample.is_wild()])
+    level.follow([sample.residual for sample in running if sample.cell and not sample.wild])
 
 
 def _measure_probes(series: Series, by_site: list[list[Sample]]) -> None:
@@ -164,7 +164,7 @@ def _relate_to_default(series: Series, samples: list[Sample]) -> None:
 
 
 def _look_for_change(series: Series, samples: list[Sample], paired: bool) -> None:
-    wilds = [sample.as_wild(series.now) for sample in samples if sample.is_wild()]
+    wilds = [sample.as_wild(series.now) for sample in samples if sample.wild]
     level = series.level.value
     missed_rise = not paired and any(
         changes.detect_missed_rise(series, sample.cell, sample.as_wild(series.now))
@@ -173,9 +173,10 @@ def _look_for_change(series: Series, samples: list[Sample], paired: bool) -> Non
     )
     if missed_rise or (wilds and changes.detect(series, wilds, paired)):
         for sample in samples:
+            was_wild = sample.wild
             sample.y += level - series.level.value
             sample.predict(series)
-            if sample.cell is None and sample.residual**2 > WILD**2 * sample.variance > 0:
+            if was_wild and sample.cell is None:
                 # It is one of the witnesses, and so needs no second run to be believed.
                 sample.site.present.cells[sample.action] = changes.first_cell(series, sample.x, sample.y)
                 sample.predict(series)
@@ -193,7 +194,7 @@ def _absorb(series: Series, sample: Sample, doubt: float = 0.0) -> None:
     if cell is None:
         _begin_cell(series, sample, doubt)
         return
-    if sample.is_wild():
+    if sample.wild:
         series.learn_noise(site, 3 * sample.noise)
         changes.hold(series, sample.as_wild(series.now))
         return

@@ -185,9 +185,7 @@ def _restore_demand(actions: list[Action], asked: float) -> Demand:
 
 def _summarise_tally(tally: Tally) -> ActionSummary:
     stalls = tally.stalls
-    return ActionSummary(
-        tally.decisions, tally.rewards, (stalls.runs, stalls.count, stalls.excess, stalls.latest)
-    )
+    return ActionSummary(tally.decisions, tally.rewards, (stalls.runs, stalls.count, stalls.excess, stalls.latest))
 
 
 def _summarise_regime(regime: Regime) -> RegimeSummary:
@@ -195,7 +193,9 @@ def _summarise_regime(regime: Regime) -> RegimeSummary:
         action: MeanSummary(cell.x, cell.y, cell.weight, cell.runs, cell.seen, cell.imported)
         for action, cell in regime.cells.items()
     }
-    return RegimeSummary(means, {action: list(each) for action, each in regime.comparisons.items()}, regime.calls, regime.relative)
+    return RegimeSummary(
+        means, {action: list(each) for action, each in regime.comparisons.items()}, regime.calls, regime.relative
+    )
 
 
 def _restore_regime(summary: RegimeSummary, level: float) -> Regime:

@@ -19,8 +19,8 @@ from nccl_tuner.vocabulary import ACTIONS, Action
 
 MARGIN = 0.005  # What a forced action must gain to displace `default`.
 TWIN_CAUTION = 0.2  # On plans, if it may be the pair that `default` runs, it must gain this many deviations more.
-REFIT = 0.1  # With no news, the critic is refitted each time the regime has aged by this share,
-REFIT_ROUNDS = 64.0  # and at least this often.
+REFIT = 0.15  # With no news, the critic is refitted each time the regime has aged by this share,
+REFIT_ROUNDS = 100.0  # and at least this often.
 PATIENCE = 6.0  # Rounds that a reward is awaited at first.
 MOST_CELLS = 320  # In one fit, whose cost grows with the cube of this. More sites are fitted in sections.
 

@@ -3,7 +3,7 @@
 from nccl_tuner.learning.evidence.proof import LEAST_COMPARISONS, LEAST_GAIN, Proof
 from nccl_tuner.learning.evidence.site import COMPARISONS_KEPT, Site
 from nccl_tuner.learning.policies.default.actor import Actor
-from nccl_tuner.vocabulary import Action, Mask
+from nccl_tuner.vocabulary import Action
 
 LEAST_WORTH = 0.02  # A smaller gain is not worth proving.
 FIRST_COST_SHARE = 0.03  # On decisions, the first few comparisons may cost this share of a site's time so far,
@@ -11,32 +11,38 @@ COST_SHARE = 0.006  # and more of them this share.
 SETTLING_ROUNDS = 100.0  # A regime that follows a change may not last, so on decisions it is given this long first.
 
 
-def worth_proving(proof: Proof, site: Site, actor: Actor, mask: Mask) -> bool:
+def worth_proving(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
     """Whether it is not proven yet, and could be with the comparisons that are kept."""
-    leader = actor.leader(mask)
     believed = actor.lead_over_default(leader)
     if believed < LEAST_WORTH:
         return False
     if len(site.present.comparisons.get(leader, ())) < LEAST_COMPARISONS:
         return True
+    # A proof takes time, and stays much the same until `default` has run again.
+    standing = (leader, site.tally(Action.DEFAULT).rewards)
+    if standing == actor.proven:
+        return False
     advantage = proof.advantage(site, leader)
     if advantage is None or advantage.proven:
+        actor.proven = standing
         return False
     margin = advantage.high - advantage.estimate
     return advantage.comparisons * (margin / (believed - LEAST_GAIN)) ** 2 < COMPARISONS_KEPT
 
 
-def worth_comparing(proof: Proof, site: Site, actor: Actor, mask: Mask) -> bool:
+def worth_comparing(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
     """The same on decisions, where each comparison runs the job's own data on the slower choice."""
     series = proof.series
     age = series.now if series.returned else series.now - series.changed
-    if series.changes and age < min(SETTLING_ROUNDS, series.changed):
+    if leader is Action.DEFAULT or (series.changes and age < min(SETTLING_ROUNDS, series.changed)):
         return False
-    leader = actor.leader(mask)
     made = len(site.present.comparisons.get(leader, ()))
     # A job that starts from an import has nothing else to pay for, so it is in no more hurry than a noisy one.
-    taught = any(cell.imported for regime in (site.present, site.former) for cell in regime.cells.values())
-    share = COST_SHARE if taught or made > LEAST_COMPARISONS else FIRST_COST_SHARE
+    share = COST_SHARE if made > LEAST_COMPARISONS or _was_taught(site) else FIRST_COST_SHARE
     if (made + 1) * actor.lead_over_default(leader) > share * min(age, series.now - site.born):
         return False
-    return worth_proving(proof, site, actor, mask)
+    return worth_proving(proof, site, actor, leader)
+
+
+def _was_taught(site: Site) -> bool:
+    return any(cell.imported for regime in (site.present, site.former) for cell in regime.cells.values())

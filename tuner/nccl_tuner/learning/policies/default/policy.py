@@ -14,7 +14,7 @@ from nccl_tuner.learning.policies.default.actor import Actor
 from nccl_tuner.learning.policies.default.coach import Coach
 from nccl_tuner.vocabulary import Action, Collective
 
-CELLS_PER_CALL = 320  # Once a call has refitted this many, the rest wait for the next, so that no other job is held up.
+CELLS_PER_CALL = 200  # Once a call has refitted this many, the rest wait for the next, so that no other job is held up.
 
 
 class DefaultSettings(Settings):

@@ -23,8 +23,8 @@ CLIFF_CHANCE = 0.02  # An action that was never probed at a size may be better t
 CLIFF = 0.3  # by this much log time on average.
 REPEATS = 8.0  # One noisy probe may be unable to overturn a leader, where this many could.
 MOST_REPEATS = 3  # In one plan.
-MOST_PROBES = 48
-MOST_RIVALS = 64  # Only the offers with the most to gain are weighed.
+MOST_PROBES = 32
+MOST_RIVALS = 48  # Only the offers with the most to gain are weighed.
 
 
 class Lookahead:
@@ -54,7 +54,9 @@ class Lookahead:
         self._between = with_probes[offers] - with_probes[defaults]
         self._first_variance = self._between.diagonal().clip(1e-12)
         self._cliffs_us = ~market.timed * stakes_us * CLIFF_CHANCE * CLIFF * np.exp(-market.gaps.clip(0) / CLIFF)
-        self._cross = np.where(market.timed, TIMED_CONFIDENCE, CONFIDENCE)[rivals, None] ** 0.5 * (with_probes[offers[rivals]] - with_probes[runs[rivals]])
+        self._cross = np.where(market.timed, TIMED_CONFIDENCE, CONFIDENCE)[rivals, None] ** 0.5 * (
+            with_probes[offers[rivals]] - with_probes[runs[rivals]]
+        )
         self._gaps = market.gaps[rivals, None]
         self._stakes_us = stakes_us[rivals]
         self._own = rivals[:, None] == np.arange(len(offers))

@@ -73,7 +73,7 @@ class TrialSchedule:
         proof = Proof(series)
         for stream in streams.each:
             actor = actors[stream.site.size_bytes]
-            actor.confirming = worth_comparing(proof, stream.site, actor, stream.mask)
+            actor.confirming = worth_comparing(proof, stream.site, actor, actor.leader(stream.mask))
         return chosen
 
     def end_refit(self) -> None:
@@ -114,7 +114,11 @@ class ProbeSchedule:
             self.witnesses += 1
             self.witnessed = series.now
         # A wild probe is repeated, to show whether it was a stall.
-        chosen += [Trial(wild.site, wild.action) for wild in series.held if wild.site in fitted and wild.seen > series.now - 1.5]
+        chosen += [
+            Trial(wild.site, wild.action)
+            for wild in series.held
+            if wild.site in fitted and wild.seen > series.now - 1.5
+        ]
         busy = {*pending, *((trial.site, trial.action) for trial in chosen)}
         return chosen + list(self._proofs(market, actors, busy))
 
@@ -143,7 +147,9 @@ class ProbeSchedule:
             trial = market.trials[offer]
             stream = streams.each[market.stream[offer]]
             cost_us = float(market.costs_us[offer])
-            if (trial.site, trial.action) in busy or not worth_proving(proof, stream.site, actors[trial.site], stream.mask):
+            if (trial.site, trial.action) in busy or not worth_proving(
+                proof, stream.site, actors[trial.site], trial.action
+            ):
                 continue
             if cost_us <= self.allowance_us:
                 self.allowance_us -= cost_us

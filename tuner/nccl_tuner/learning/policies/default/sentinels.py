@@ -22,8 +22,9 @@ VISIBLE = 0.25  # The least difference in log time between two regimes that one 
 REACH_OCTAVES = 300.0  # A change shows at other sizes with a chance that fades over this distance.
 BOTH_SLOW = 0.5  # What it is worth to see both of a probe's times rise, since a witness must then say why.
 MOST_SENTINELS = 4
-AGE_PER_CHECK = 25.0  # Checks are at least the regime's age ÷ this apart,
-LONGEST_FLOOR = 120.0  # or this many rounds, so that a settled job logs little.
+YOUNG_ROUNDS = 40.0  # So that a settled job logs little, checks grow rarer once the timings have held this long:
+AGE_PER_CHECK = 12.0  # one round further apart for each this many more,
+LONGEST_FLOOR = 120.0  # up to this many.
 
 
 class Sentinel(NamedTuple):
@@ -52,7 +53,7 @@ def choose(market: Market) -> list[Sentinel]:
     seen = np.array([threat.seen for threat in threats]) * market.forced
     positions = streams.belief.positions
     reach = np.exp(-np.abs(positions[streams.rows, None] - positions[market.row]) / REACH_OCTAVES)
-    floor = min((streams.series.now - streams.series.changed) / AGE_PER_CHECK, LONGEST_FLOOR)
+    floor = min((streams.series.now - streams.series.changed - YOUNG_ROUNDS) / AGE_PER_CHECK, LONGEST_FLOOR)
 
     chosen = []
     for _ in range(MOST_SENTINELS):
