@@ -29,7 +29,8 @@ Learns which of NCCL's algorithms and protocols is fastest for each collective a
 A job that cannot probe asks `POST /v1/decisions`, and times its real collectives.
 
 Sizes are in bytes, times in microseconds and bandwidths in GB/s, all as nccl-tests prints them.
-If the service has tokens, the job token opens plans, decisions, rewards, export and metrics, and the admin token everything.
+If the service has tokens, the job token opens plans, decisions, rewards, export and metrics,
+and the admin token everything.
 """
 
 

@@ -78,10 +78,7 @@ def dismiss(series: Series, site: Site, action: Action) -> None:
     for wild in [wild for wild in series.held if wild.site == site.size_bytes and wild.action is action]:
         series.held.remove(wild)
         _learn_stall_share(series, stalled=True)
-        stalls = site.tally(action).stalls
-        stalls.stalled(wild.shift, series.now)
-        if stalls.penalty(series.now):
-            series.news += 1
+        _count_stall(series, wild)
 
 
 def explain(series: Series, jump: float, count: int) -> None:
@@ -94,6 +91,7 @@ def explain(series: Series, jump: float, count: int) -> None:
 def is_credible(series: Series, first: Wild) -> bool:
     """Whether a cell's first sample is to be believed, given its shift from the site's best. If not, it is held."""
     if abs(first.shift) > ABSURD:
+        # Those that were as absurd, in the same direction.
         alike = [wild for wild in series.held if wild.action is first.action and wild.shift * first.shift > ABSURD**2]
         if not any(wild.site == first.site or wild.seen < series.now for wild in alike):
             series.held = [*series.held[-MOST_HELD:], first]
@@ -123,6 +121,15 @@ def anchor(site: Site, now: float) -> Cell:
 
 def _forget(series: Series, wild: Wild) -> None:
     series.held = [other for other in series.held if not other.same_cell(wild)]
+
+
+def _count_stall(series: Series, wild: Wild) -> None:
+    """A probe that reads too fast is a stall of the `default` beside it."""
+    site = series.sites[wild.site]
+    if wild.shift > 0:
+        series.count_stall(site, wild.action, wild.shift)
+    elif site.present.relative:
+        series.count_stall(site, Action.DEFAULT, -wild.shift)
 
 
 def _learn_stall_share(series: Series, stalled: bool) -> None:
@@ -170,8 +177,9 @@ def _begin_regime(series: Series, herald: Wild, witnesses: Sequence[Wild], retur
     brief = series.now - series.changed < BRIEF
     # A return that is contradicted at once was a third state, not the old one.
     series.returned = returning and not (brief and series.returned)
-    if series.returned and brief:
+    if series.returned and brief and series.herald:
         _learn_stall_share(series, stalled=True)
+        _count_stall(series, series.herald)
     sites = series.sites.values()
     present_is_richer = sum(len(site.present.cells) - len(site.former.cells) for site in sites) >= 0
     proof = Proof(series)

@@ -4,10 +4,11 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import groupby
 
-from nccl_tuner.context import slope_from_time
+from nccl_tuner.context import octave_of, slope_from_time
 from nccl_tuner.learning.evidence.cell import Cell
-from nccl_tuner.learning.evidence.series import HINT_SHIFT, Series
+from nccl_tuner.learning.evidence.series import HINT_SHIFT, SITES_PER_OCTAVE, Series
 from nccl_tuner.learning.evidence.site import COMPARISONS_KEPT, Comparison, Site
 from nccl_tuner.learning.observations import ImportedTime
 from nccl_tuner.vocabulary import Action
@@ -26,11 +27,18 @@ def take_in(series: Series, times: Iterable[ImportedTime]) -> None:
     for time in times:
         repeats[time.size_bytes, time.action].append(math.log(time.time_us))
 
+    _make_sites(series, {size_bytes for size_bytes, _ in repeats})
     cells: dict[int, dict[Action, Cell]] = defaultdict(dict)
     for (size_bytes, action), ys in sorted(repeats.items()):
-        site = series.own_site(size_bytes)
+        site = series.site(size_bytes)
         x = site.x_of(size_bytes)
         y = statistics.median(ys)
+        if (
+            x
+            and y > statistics.median(repeats.get((size_bytes, Action.DEFAULT), ys))
+            and action not in site.slower_nearby
+        ):
+            site.slower_nearby.append(action)
         cell = cells[site.size_bytes].get(action)
         if cell is None:
             cell = cells[site.size_bytes][action] = Cell(x, y, series.now, min(len(ys), MOST_WEIGHT))
@@ -51,18 +59,41 @@ def take_in(series: Series, times: Iterable[ImportedTime]) -> None:
 
 
 def take_comparisons(series: Series, times: Iterable[ImportedTime]) -> None:
-    """Add those that were timed beside `default`. A job's own comparisons count as the newer, and so are kept longer."""
+    """Add those that were timed beside `default`, at a site's own size: one pass over many sizes repeats nothing."""
+    advantages: dict[tuple[int, Action], list[float]] = defaultdict(list)
     for time in times:
-        if time.default_us is None:
+        if time.default_us is not None and time.size_bytes in series.sites:
+            advantages[time.size_bytes, time.action].append(math.log(time.default_us / time.time_us))
+
+    for (size_bytes, action), new in advantages.items():
+        site = series.sites[size_bytes]
+        if _jobs_found_it_slower(site, action):
             continue
-        site = series.own_site(time.size_bytes)
-        comparison = Comparison(time.size_bytes, math.log(time.default_us / time.time_us))
-        if not series.samples:
-            site.present.compare(time.action, comparison)
-            continue
-        comparisons = site.present.comparisons.setdefault(time.action, [])
-        if len(comparisons) < COMPARISONS_KEPT:
-            comparisons.insert(0, comparison)
+        known = site.present.comparisons.get(action, [])
+        added = [Comparison(size_bytes, advantage) for advantage in new]
+        # A job's own count as the newer, and so are kept longer.
+        merged = added + known if site.tally(action).rewards else known + added
+        site.present.comparisons[action] = merged[-COMPARISONS_KEPT:]
+
+        typical = statistics.median(comparison.advantage for comparison in merged)
+        for advantage in new:
+            for each, shift in ((action, typical - advantage), (Action.DEFAULT, advantage - typical)):
+                series.count_run(site.tally(each), each)
+                series.count_stall(site, each, shift)
+
+
+def _make_sites(series: Series, sizes: Iterable[int]) -> None:
+    """Where an octave has more sizes than it has room for, its sites are spread evenly among them."""
+    for _, group in groupby(sorted(sizes), key=octave_of):
+        own = list(group)
+        for number in range(SITES_PER_OCTAVE):
+            series.own_site(own[round(number * (len(own) - 1) / (SITES_PER_OCTAVE - 1))])
+
+
+def _jobs_found_it_slower(site: Site, action: Action) -> bool:
+    cell = site.present.cells.get(action)
+    default = site.present.cells.get(Action.DEFAULT)
+    return bool(cell and default and not cell.imported and cell.y > default.y)
 
 
 def _place(series: Series, site: Site, imported: dict[Action, Cell]) -> None:

@@ -1,50 +1,52 @@
-"""Finds comparisons among decisions: turns at a site in which a forced action and `default` ran close together."""
+"""Finds comparisons among decisions: turns at a site that go A, B, A, where one is `default` and the other forced.
+
+The two As must agree, which shows that the moment was a steady one. A trend across the three cancels.
+"""
 
 import math
 
-from nccl_tuner.learning.evidence.site import Comparison, Site, Tally
-from nccl_tuner.learning.observations import Observation
+from nccl_tuner.learning.evidence.site import Comparison, Site, Tally, Turn
 from nccl_tuner.vocabulary import Action
 
 CLOSE_TURNS = 8
 CLOSE_SECONDS = 15 * 60
-DISAGREEMENT = 4.0  # Deviations between the two sides of A, B, A beyond which the moment was not a steady one.
+DISAGREEMENT = 4.0  # Deviations between the two As beyond which the moment was not steady.
 
 
-def interleave(site: Site, tally: Tally, observation: Observation, y: float | None, noise: float) -> None:
+def interleave(site: Site, action: Action, tally: Tally, turn: Turn, noise: float) -> None:
     """Take in the site's latest turn. Each switch to or from `default` is one side of a comparison."""
-    continues = tally.turn == site.turns - 1
-    previous_turn = tally.turn
-    tally.turn = site.turns
-    tally.y = y
-    tally.seconds = observation.seconds
+    previous = tally.latest.number
+    tally.latest = turn
     default = site.tallies.get(Action.DEFAULT)
-    if continues or default is None:
+    if previous == turn.number - 1 or default is None:
         return
     if tally is not default:
-        if default.turn > previous_turn:
-            _compare(site, observation.choice.action, observation.choice.context.size_bytes, noise)
+        if default.latest.number > previous:
+            _switch(site, action, noise)
         return
-    for action, other in site.tallies.items():
-        if other is not default and other.turn > previous_turn:
-            _compare(site, action, observation.choice.context.size_bytes, noise)
+    for other, its in site.tallies.items():
+        if its is not default and its.latest.number > previous:
+            _switch(site, other, noise)
 
 
-def _compare(site: Site, action: Action, size_bytes: int, noise: float) -> None:
-    """The two sides of A, B, A share a sample, so they make one comparison, from which a steady trend cancels."""
-    forced = site.tallies[action]
-    default = site.tallies[Action.DEFAULT]
-    close = abs(forced.turn - default.turn) <= CLOSE_TURNS and abs(forced.seconds - default.seconds) <= CLOSE_SECONDS
-    if forced.y is None or default.y is None or not close:
-        forced.half_compared = None
+def _switch(site: Site, action: Action, noise: float) -> None:
+    tally = site.tallies[action]
+    forced = tally.latest
+    default = site.tallies[Action.DEFAULT].latest
+    earlier, later = sorted((forced, default), key=lambda turn: turn.number)
+    first_side = tally.first_side
+    tally.first_side = None
+    if forced.y is None or default.y is None or not _are_comparable(earlier, later, noise):
         return
     advantage = default.y - forced.y
-    earlier = site.present.comparisons.get(action)
-    if earlier and forced.half_compared == min(forced.turn, default.turn):
-        first_side = earlier.pop().advantage
-        forced.half_compared = None
-        if abs(first_side - advantage) < DISAGREEMENT * math.sqrt(2 * noise):
-            earlier.append(Comparison(size_bytes, (first_side + advantage) / 2))
-    else:
-        site.present.compare(action, Comparison(size_bytes, advantage))
-        forced.half_compared = site.turns
+    if first_side is None or first_side[0] != earlier.number:
+        tally.first_side = (later.number, advantage)
+    elif abs(first_side[1] - advantage) < DISAGREEMENT * math.sqrt(2 * noise):
+        site.present.compare(action, Comparison(forced.size_bytes, (first_side[1] + advantage) / 2))
+
+
+def _are_comparable(earlier: Turn, later: Turn, noise: float) -> bool:
+    """A move of the level between them is trusted only if other sites showed it in the same moments."""
+    close = later.number - earlier.number <= CLOSE_TURNS and 0 <= later.seconds - earlier.seconds <= CLOSE_SECONDS
+    steady = (later.level - earlier.level) ** 2 < noise
+    return close and (steady or (earlier.witnessed and later.witnessed))

@@ -1,39 +1,37 @@
 """The one rule of proof, behind every exported row, frozen leader, "settled" and lower bound on a gain.
 
 A claim rests only on comparisons: an action and `default`, timed close together at one site. With n of them, whose mean
-advantage is d and whose deviation is s on ν degrees of freedom, the advantage lies in
+advantage is d and whose deviation is s, the advantage lies in
 
-    d ± z · (1 + (z² + 1) / 4ν) · s / √n,      z² = 2 ln(k · (1 + ln n) / α)
+    d ± t · s / √n,      where Student's t has the tail of a normal z, and z² = 2 ln(k · (1 + ln n) / α)
 
-The bracket widens a normal interval towards Student's. In z, k allows for having picked among k pairs of a size and
-an action, and 1 + ln n for looking again after every comparison.
+k allows for having picked among k pairs of a size and an action, and 1 + ln n for looking after every comparison.
 """
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import NamedTuple
 
 from nccl_tuner.learning.evidence.series import Series
 from nccl_tuner.learning.evidence.site import Comparison, Regime, Site
+from nccl_tuner.learning.evidence.spread import OUTLYING, Spread, spread_at, squares, student
 from nccl_tuner.vocabulary import Action
 
 LEAST_COMPARISONS = 3
 LEAST_GAIN = 0.005  # The whole interval must lie above this.
 ALPHA = 0.05
 LEAST_CANDIDATES = 4  # A policy may have passed over actions that it never compared.
-LEAST_DEVIATION = 0.008  # Times that agree better than this have shared their luck.
-OUTLYING = 4.0  # Deviations from the median.
-FORGIVEN_SHARE = 1 / 8  # Of an action's comparisons, the share that may be stalls which only happened to hit it.
+PRIOR_FREEDOM = 3  # What is known of the noise before any is measured.
+ALIKE = 2.5  # A site whose variance is within this factor of all sites' is taken to share their noise.
 SANDWICH_VARIANCE = 1.5  # That of B less the mean of the As in A, B, A, as a multiple of one sample's.
-ENOUGH_RUNS = 20  # To say that an action is free of the stalls that follow `default`.
-_MAD_TO_DEVIATION = 1.4826
+FORGIVEN_SHARE = 1 / 8  # Of an action's comparisons, the share that may be stalls which only happened to hit it.
 
 
 class Advantage(NamedTuple):
-    """The log of `default`'s time ÷ an action's, with its interval. `low` is over 0 only if that is proven."""
+    """The log of `default`'s time ÷ an action's, with its interval."""
 
     estimate: float
     low: float
@@ -43,11 +41,6 @@ class Advantage(NamedTuple):
     @property
     def proven(self) -> bool:
         return self.low > LEAST_GAIN
-
-
-class Spread(NamedTuple):
-    variance: float
-    freedom: float
 
 
 class Proof:
@@ -65,17 +58,15 @@ class Proof:
         kept = _without_chance_stalls([comparison.advantage for comparison in comparisons], usual.variance)
         count = len(kept)
         estimate = -math.log(statistics.fmean(math.exp(-advantage) for advantage in kept))
-        estimate -= self._stall_penalty(site, action)
+        estimate -= self.series.stall_penalty(site, action) - self.series.stall_credit(site, action)
 
         # An action that is less steady than the others is judged by its own spread.
-        own = _squares(kept) / max(count - 1, 1)
-        variance = max(usual.variance, (own * (count - 1) + usual.variance * 2) / (count + 1))
+        variance = max(usual.variance, squares(kept) / max(count - 1, 1))
         z_squared = 2 * math.log(self._candidates * (1 + math.log(count)) / ALPHA)
-        student = 1 + (z_squared + 1) / (4 * usual.freedom)
-        margin = student * math.sqrt(z_squared * variance / count)
+        margin = student(z_squared, usual.freedom + PRIOR_FREEDOM) * math.sqrt(variance / count)
 
         low = estimate - margin
-        if count < LEAST_COMPARISONS or not _holds_across_sizes(comparisons):
+        if count < LEAST_COMPARISONS or action in site.slower_nearby or _is_contradicted(comparisons):
             low = min(low, 0.0)
         return Advantage(estimate, low, estimate + margin, count)
 
@@ -88,52 +79,29 @@ class Proof:
                 found[action] = advantage
         return dict(sorted(found.items(), key=lambda item: -item[1].estimate))
 
-    def _stall_penalty(self, site: Site, action: Action) -> float:
-        stalls = site.tally(action).stalls
-        penalty = stalls.penalty(self.series.now)
-        if stalls.runs > ENOUGH_RUNS:
-            penalty -= site.tally(Action.DEFAULT).stalls.penalty(self.series.now)
-        return penalty
-
     def _usual_spread(self, site: Site) -> Spread:
-        """Of one comparison. Where decisions run, all their samples show the noise, and not only the few compared."""
+        """The worse of the site's own and all sites'. Jobs' other samples there show its noise too."""
         pooled = self._pooled_spread
-        if not site.turns:
-            return pooled or Spread(2 * self.series.noise, 1)
-        variance = max(SANDWICH_VARIANCE * self.series.noise_in(site), LEAST_DEVIATION**2)
-        return Spread(max(variance, pooled.variance if pooled else 0), self.series.residuals)
+        own = spread_at([site], least_limit=OUTLYING * math.sqrt(pooled.variance))
+        variance = max(own.variance, site.noise)
+        freedom = own.freedom
+        if site.turns:
+            variance = max(variance, SANDWICH_VARIANCE * max(site.noise, self.series.noise_in(site)))
+            freedom = max(freedom, site.residuals)
+        if not pooled.freedom:
+            variance = max(variance, 2 * self.series.noise)
+        elif variance < ALIKE * pooled.variance:
+            freedom = max(freedom, pooled.freedom)
+        return Spread(max(variance, pooled.variance), freedom)
+
+    @cached_property
+    def _pooled_spread(self) -> Spread:
+        return spread_at(self.series.sites.values())
 
     @cached_property
     def _candidates(self) -> int:
         compared = sum(len(site.present.comparisons) for site in self.series.sites.values())
         return max(compared, LEAST_CANDIDATES)
-
-    @cached_property
-    def _pooled_spread(self) -> Spread | None:
-        """Over every site and action, with outliers left out."""
-        groups = [
-            [comparison.advantage for comparison in comparisons]
-            for site in self.series.sites.values()
-            for comparisons in (*site.present.comparisons.values(), *site.former.comparisons.values())
-            if len(comparisons) > 1
-        ]
-        if not groups:
-            return None
-        steps = [abs(first - second) for group in groups for first, second in pairwise(group)]
-        rough = max(_MAD_TO_DEVIATION * statistics.median(steps) / math.sqrt(2), LEAST_DEVIATION)
-        squares = 0.0
-        freedom = 0
-        for group in groups:
-            centre = statistics.median(group)
-            limit = OUTLYING * rough
-            squares += _squares([min(max(advantage - centre, -limit), limit) for advantage in group])
-            freedom += len(group) - 1
-        return Spread(max(squares / freedom, LEAST_DEVIATION**2), freedom)
-
-
-def _squares(values: Sequence[float]) -> float:
-    mean = sum(values) / len(values)
-    return sum((value - mean) ** 2 for value in values)
 
 
 def _without_chance_stalls(advantages: Sequence[float], variance: float) -> list[float]:
@@ -147,10 +115,15 @@ def _without_chance_stalls(advantages: Sequence[float], variance: float) -> list
     return steady if len(kept) - len(steady) <= forgiven else kept
 
 
-def _holds_across_sizes(comparisons: Sequence[Comparison]) -> bool:
-    """Where different sizes share a site, the action must also win at the smallest third and at the largest."""
+def _is_contradicted(comparisons: Sequence[Comparison]) -> bool:
+    """Whether the action lost its latest comparisons; or, where several sizes share a site, loses at one that recurs,
+    at the smallest third or at the largest."""
+    parts = [comparisons[-LEAST_COMPARISONS:]]
     by_size = sorted(comparisons)
-    if by_size[0].size_bytes == by_size[-1].size_bytes:
-        return True
-    third = math.ceil(len(by_size) / 3)
-    return all(statistics.median(c.advantage for c in part) > 0 for part in (by_size[:third], by_size[-third:]))
+    if by_size[0].size_bytes != by_size[-1].size_bytes:
+        third = math.ceil(len(by_size) / 3)
+        repeats = defaultdict(list)
+        for comparison in by_size:
+            repeats[comparison.size_bytes].append(comparison)
+        parts += [by_size[:third], by_size[-third:], *(part for part in repeats.values() if len(part) > 1)]
+    return any(statistics.median(comparison.advantage for comparison in part) <= 0 for part in parts)

@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from operator import attrgetter
 
 from nccl_tuner.context import slope_from_time
 from nccl_tuner.learning.evidence import changes
 from nccl_tuner.learning.evidence.cell import MEMORY, Cell
 from nccl_tuner.learning.evidence.interleaving import interleave
 from nccl_tuner.learning.evidence.series import Series, Wild
-from nccl_tuner.learning.evidence.site import Comparison, Site, Tally
+from nccl_tuner.learning.evidence.site import Comparison, Site, Tally, Turn
 from nccl_tuner.learning.observations import PROBE_CALLS, Observation
 from nccl_tuner.vocabulary import Action
 
@@ -61,7 +62,7 @@ def measure(series: Series, observations: Sequence[Observation]) -> None:
     """Take in what one call reported. Decisions at different sites are taken to have run in the same moment."""
     moment: dict[int, Sample] = {}
     probes: dict[int, list[Sample]] = defaultdict(list)
-    for observation in observations:
+    for observation in sorted(observations, key=attrgetter("seconds")):
         choice = observation.choice
         size_bytes = choice.context.size_bytes
         site = series.site(size_bytes)
@@ -114,7 +115,11 @@ def _measure_moment(series: Series, samples: list[Sample]) -> None:
     for sample in samples:
         _absorb(series, sample, min(doubt, level.unrest))
         y = sample.y - sample.site.slope * sample.x if doubt <= sample.noise else None
-        interleave(sample.site, sample.tally, sample.observation, y, sample.noise)
+        observation = sample.observation
+        witnessed = len(running) > sample.running
+        size_bytes = observation.choice.context.size_bytes
+        turn = Turn(sample.site.turns, size_bytes, y, observation.seconds, level.value, witnessed)
+        interleave(sample.site, sample.action, sample.tally, turn, sample.noise)
     level.follow([sample.residual for sample in running if sample.cell and not sample.wild])
 
 
@@ -187,7 +192,9 @@ def _absorb(series: Series, sample: Sample, doubt: float = 0.0) -> None:
     action = sample.action
     cell = sample.cell
     series.samples += 1
-    sample.tally.stalls.ran()
+    series.count_run(sample.tally, action)
+    if sample.observation.default_us:
+        series.count_run(site.tally(Action.DEFAULT), Action.DEFAULT)
     choice = sample.observation.choice
     if not choice.probe:
         site.present.ran(action, choice.context.calls)

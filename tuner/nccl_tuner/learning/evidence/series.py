@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 from nccl_tuner.context import Context, octave_of, slope_from_time
 from nccl_tuner.learning.evidence.cell import Cell, Estimate
 from nccl_tuner.learning.evidence.level import Level
-from nccl_tuner.learning.evidence.site import Regime, Site
+from nccl_tuner.learning.evidence.site import Regime, Site, Tally
+from nccl_tuner.learning.evidence.stalls import SERIES_MEMORY, SITE_MEMORY, Stalls
 from nccl_tuner.vocabulary import Action, Collective
 
 SITES_PER_OCTAVE = 6
@@ -19,6 +20,7 @@ SITE_NOISE_MEMORY = 100  # and for a site,
 POOLED_RESIDUALS = 30  # at which the collective's noise counts as this many.
 HINT_SHIFT = 0.2  # How unlike a workload its hints are expected to be, in log time.
 HINT_WEIGHT = 2.0
+ENOUGH_RUNS = 20  # To say that an action is free of the stalls that follow `default`.
 
 
 class Wild(NamedTuple):
@@ -81,6 +83,8 @@ class Series:
     held: list[Wild] = field(default_factory=list)
     lurched: int | None = None
     """A site at which a probe has just found `default`'s own time far from the last."""
+    stalls: dict[Action, Stalls] = field(default_factory=dict)
+    """Over all sites."""
     stall_share: float = 0.01
     changes: int = 0
     changed: float = 0.0
@@ -150,6 +154,31 @@ class Series:
             site.residuals += 1
         site.noise += (square - site.noise) / site.residuals
 
+    def count_run(self, tally: Tally, action: Action) -> None:
+        tally.stalls.ran(SITE_MEMORY)
+        (self.stalls.get(action) or self.stalls.setdefault(action, Stalls())).ran(SERIES_MEMORY)
+
+    def count_stall(self, site: Site, action: Action, shift: float) -> None:
+        """One of the action's runs had a log time that was `shift` over the usual."""
+        before = self.stall_penalty(site, action)
+        site.tally(action).stalls.stalled(shift, self.now)
+        self.stalls.setdefault(action, Stalls()).stalled(shift, self.now)
+        self.news += site.present.relative or self.stall_penalty(site, action) > before
+
+    def stall_penalty(self, site: Site, action: Action) -> float:
+        """What stalls add to the action's log time: those that follow it here, or at all sites more than `default`."""
+        everywhere = self.stalls.get(action)
+        if everywhere is None or not everywhere.count:
+            return 0.0
+        of_default = self.stalls.get(Action.DEFAULT) or Stalls()
+        return max(
+            site.tally(action).stalls.penalty(self.now), everywhere.penalty(self.now) - of_default.penalty(self.now)
+        )
+
+    def stall_credit(self, site: Site, action: Action) -> float:
+        """The penalty of `default`, once the action has run often enough to show whether it shares it."""
+        return self.stall_penalty(site, Action.DEFAULT) if site.tally(action).stalls.runs > ENOUGH_RUNS else 0.0
+
     def estimates(self, site: Site, regime: Regime) -> dict[Action, Estimate]:
         """Each cell's log time without stalls or the level, at the size that its site is asked for."""
         noise = self.noise_in(site)
@@ -158,7 +187,7 @@ class Series:
     def times_us(self, site: Site, regime: Regime | None = None) -> dict[Action, float]:
         """Each measured action's mean time, in the present regime or the one given, with the stalls that follow it."""
         return {
-            action: math.exp(estimate.mean + site.tally(action).stalls.penalty(self.now))
+            action: math.exp(estimate.mean + self.stall_penalty(site, action))
             for action, estimate in self.estimates(site, regime or site.present).items()
         }
 

@@ -22,6 +22,19 @@ class Comparison(NamedTuple):
     """The log of `default`'s time ÷ the action's."""
 
 
+class Turn(NamedTuple):
+    """A sample from a decision, which the next of another action may be compared with."""
+
+    number: int = 0
+    size_bytes: int = 0
+    y: float | None = None
+    """Less the level, and moved to the site's size. None if the level was in doubt."""
+    seconds: float = 0.0
+    level: float = 0.0
+    witnessed: bool = False
+    """Whether other sites showed the level in the same moment."""
+
+
 @dataclass(slots=True)
 class Regime:
     """What was measured at a site while the actions' relative speeds stayed the same."""
@@ -57,13 +70,9 @@ class Tally:
     decisions: int = 0
     rewards: int = 0
     stalls: Stalls = field(default_factory=Stalls)
-    # Its latest sample from a decision, which the next of another action may be compared with.
-    turn: int = 0
-    y: float | None = None
-    """None if the cluster's level was in doubt."""
-    seconds: float = 0.0
-    half_compared: int | None = None
-    """If its latest comparison has only one side of A, B, A so far, the turn of B."""
+    latest: Turn = field(default_factory=Turn)
+    first_side: tuple[int, float] | None = None
+    """If it has been A or B in the first two of A, B, A: the turn of B, and the advantage so far."""
 
 
 @dataclass(slots=True)
@@ -92,6 +101,8 @@ class Site:
     present: Regime = field(default_factory=Regime)
     former: Regime = field(default_factory=Regime)
     """How things were before the timings changed, and may be again."""
+    slower_nearby: list[Action] = field(default_factory=list)
+    """Those that an import found slower than `default` at another size which this site stands for."""
     turns: int = 0
     """How many samples have come from decisions."""
     slope: float = 0.5
@@ -124,7 +135,7 @@ class Site:
 
     def is_running(self, tally: Tally) -> bool:
         """Whether its action ran so recently that its times show the level."""
-        return tally.turn > 0 and self.turns - tally.turn <= RUNNING_TURNS
+        return tally.latest.number > 0 and self.turns - tally.latest.number <= RUNNING_TURNS
 
     def tally(self, action: Action) -> Tally:
         return self.tallies.get(action) or self.tallies.setdefault(action, Tally())

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-MEMORY = 48.0  # Runs.
+SITE_MEMORY = 48.0  # Runs.
+SERIES_MEMORY = 200.0
 HALF_LIFE = 1000.0  # Rounds, so that an erratic action is given another chance.
 LEAST_STALL = math.log(1.5)
 LARGEST_STALL = math.log(20)  # So that one time in the wrong unit cannot condemn an action.
@@ -13,7 +14,7 @@ CHANCE_COUNT = 2.5  # and this many times more, by chance alone.
 
 @dataclass(slots=True)
 class Stalls:
-    """Fading sums over one action's latest runs at one site."""
+    """Fading sums over one action's latest runs, at one site or at all of them."""
 
     runs: float = 0.0
     count: float = 0.0
@@ -22,8 +23,8 @@ class Stalls:
     latest: float = 0.0
     """The round of the latest stall."""
 
-    def ran(self) -> None:
-        kept = 1 - 1 / MEMORY
+    def ran(self, memory: float) -> None:
+        kept = 1 - 1 / memory
         self.runs = self.runs * kept + 1
         if self.count:
             self.count *= kept

@@ -12,9 +12,12 @@ from pydantic import TypeAdapter
 from nccl_tuner.learning.evidence.cell import Cell
 from nccl_tuner.learning.evidence.level import Level
 from nccl_tuner.learning.evidence.series import Account, Evidence, Series
-from nccl_tuner.learning.evidence.site import Comparison, Demand, Regime, Site, Tally
+from nccl_tuner.learning.evidence.site import Comparison, Demand, Regime, Site, Tally, Turn
 from nccl_tuner.learning.evidence.stalls import Stalls
 from nccl_tuner.vocabulary import Action, Collective, mask_from
+
+StallsSummary = tuple[float, float, float, float]
+"""Recent runs, the stalls among them, the sum of their excess times, and the round of the last."""
 
 
 @dataclass
@@ -42,8 +45,10 @@ class RegimeSummary:
 class ActionSummary:
     decisions: int
     rewards: int
-    stalls: tuple[float, float, float, float]
-    """Recent runs, the stalls among them, the sum of their excess times, and the round of the last."""
+    stalls: StallsSummary
+    latest: tuple[int, int, float | None, float, float, bool] | None = None
+    """Its last turn: the number, the size, the log time, the seconds, the level, and whether others showed that."""
+    first_side: tuple[int, float] | None = None
 
 
 @dataclass
@@ -61,6 +66,7 @@ class SiteSummary:
     actions: dict[Action, ActionSummary]
     present: RegimeSummary
     former: RegimeSummary
+    slower_nearby: list[Action]
 
 
 @dataclass
@@ -79,6 +85,7 @@ class SeriesSummary:
     spent_us: float
     best_us: float
     probing_us: float
+    stalls: dict[Action, StallsSummary]
     sites: list[SiteSummary]
 
 
@@ -118,6 +125,7 @@ def _summarise_series(series: Series) -> SeriesSummary:
         spent_us=series.closed.spent_us,
         best_us=series.closed.best_us,
         probing_us=series.probing_us,
+        stalls={action: _summarise_stalls(stalls) for action, stalls in series.stalls.items()},
         sites=[_summarise_site(site) for site in series.sites.values()],
     )
 
@@ -136,6 +144,7 @@ def _restore_series(summary: SeriesSummary) -> Series:
         returned=summary.returned,
         closed=Account(summary.untuned_us, summary.spent_us, summary.best_us),
         probing_us=summary.probing_us,
+        stalls={action: Stalls(*stalls) for action, stalls in summary.stalls.items()},
     )
     for site in summary.sites:
         series.add_site(_restore_site(site, summary.level))
@@ -156,6 +165,7 @@ def _summarise_site(site: Site) -> SiteSummary:
         actions={action: _summarise_tally(tally) for action, tally in site.tallies.items()},
         present=_summarise_regime(site.present),
         former=_summarise_regime(site.former),
+        slower_nearby=site.slower_nearby,
     )
 
 
@@ -170,12 +180,10 @@ def _restore_site(summary: SiteSummary, level: float) -> Site:
         turns=summary.turns,
         demands=[_restore_demand(*mask) for mask in summary.masks],
         offered=_restore_demand(*summary.offered) if summary.offered else None,
-        tallies={
-            action: Tally(each.decisions, each.rewards, Stalls(*each.stalls))
-            for action, each in summary.actions.items()
-        },
+        tallies={action: _restore_tally(each) for action, each in summary.actions.items()},
         present=_restore_regime(summary.present, level),
         former=_restore_regime(summary.former, level),
+        slower_nearby=summary.slower_nearby,
     )
 
 
@@ -184,8 +192,17 @@ def _restore_demand(actions: list[Action], asked: float) -> Demand:
 
 
 def _summarise_tally(tally: Tally) -> ActionSummary:
-    stalls = tally.stalls
-    return ActionSummary(tally.decisions, tally.rewards, (stalls.runs, stalls.count, stalls.excess, stalls.latest))
+    latest = tally.latest if tally.latest.number else None
+    return ActionSummary(tally.decisions, tally.rewards, _summarise_stalls(tally.stalls), latest, tally.first_side)
+
+
+def _restore_tally(summary: ActionSummary) -> Tally:
+    latest = Turn(*summary.latest) if summary.latest else Turn()
+    return Tally(summary.decisions, summary.rewards, Stalls(*summary.stalls), latest, summary.first_side)
+
+
+def _summarise_stalls(stalls: Stalls) -> StallsSummary:
+    return stalls.runs, stalls.count, stalls.excess, stalls.latest
 
 
 def _summarise_regime(regime: Regime) -> RegimeSummary:

@@ -68,10 +68,7 @@ class Policy(ABC):
         began = self._begin_call(contexts)
         choices = []
         for context, uniform, must in zip_longest(contexts, rng.random(len(contexts)).tolist(), imposed):
-            if must:
-                choice = Choice(context, must, 1.0)
-            else:
-                choice = draw(context, self.probabilities(context), uniform)
+            choice = Choice(context, must, 1.0) if must else draw(context, self.probabilities(context), uniform)
             self._record(choice, began[context.collective])
             choices.append(choice)
         return choices

@@ -113,6 +113,7 @@ def _summarise_snapshots() -> None:
 def _series(old: Json) -> Json:
     kept = ("samples", "noise", "residuals", "changes", "changed", "shift", "returned")
     earlier_us = sum(_earlier_regimes_us(bucket) for bucket in old["buckets"].values())
+    sites = [_site(int(index), bucket) for index, bucket in old["buckets"].items()]
     return {name: old[name] for name in kept} | {
         "rounds": old["now"],
         "level": 0.0,
@@ -121,8 +122,15 @@ def _series(old: Json) -> Json:
         "spent_us": earlier_us,
         "best_us": earlier_us,
         "probing_us": 0.0,
-        "sites": [_site(int(index), bucket) for index, bucket in old["buckets"].items()],
+        "stalls": _worst_stalls(sites),
+        "sites": sites,
     }
+
+
+def _worst_stalls(sites: list[Json]) -> Json:
+    """Each action's sums over all sites were not kept, so those of its worst site stand in."""
+    each = [(action, tally["stalls"]) for site in sites for action, tally in site["actions"].items()]
+    return dict(sorted(each, key=lambda pair: pair[1][1]))
 
 
 def _earlier_regimes_us(bucket: Json) -> float:
@@ -150,6 +158,7 @@ def _site(index: int, bucket: Json) -> Json:
         "offered": offers[-1] if offers else None,
         "actions": {action: _tally(tally) for action, tally in bucket["tallies"].items()},
         "present": _regime(bucket["cells"], offset, calls),
+        "slower_nearby": [],
         "former": _regime(bucket["former"], offset, calls={}),
     }
 

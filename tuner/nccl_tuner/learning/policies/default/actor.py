@@ -37,6 +37,8 @@ class Actor:
     on_trial: list[Action] = field(default_factory=list)
     """One entry for each run or probe that is still to be drawn."""
     confirming: bool = False
+    confirmations: int = 0
+    """How often `default` was drawn for that in the present regime."""
     proven: tuple[Action, int] | None = None
     """The leader that was last found to be proven, and how many rewards `default` had then."""
     cached: Annotated[Step | None, Field(exclude=True)] = None

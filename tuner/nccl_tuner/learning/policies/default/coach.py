@@ -17,10 +17,11 @@ from nccl_tuner.learning.policies.default.schedule import Pending, ProbeSchedule
 from nccl_tuner.learning.policies.default.streams import Streams, Trial
 from nccl_tuner.vocabulary import ACTIONS, Action
 
-MARGIN = 0.005  # What a forced action must gain to displace `default`.
-TWIN_CAUTION = 0.2  # On plans, if it may be the pair that `default` runs, it must gain this many deviations more.
+MARGIN = 0.003  # What a forced action must gain to displace `default`.
+TWIN_CAUTION = 0.1  # On plans, if it may be the pair that `default` runs, it must gain this many deviations more.
 REFIT = 0.15  # With no news, the critic is refitted each time the regime has aged by this share,
 REFIT_ROUNDS = 100.0  # and at least this often.
+SOON = 0.03  # After a trial that brought no surprise, within this share.
 PATIENCE = 6.0  # Rounds that a reward is awaited at first.
 MOST_CELLS = 320  # In one fit, whose cost grows with the cube of this. More sites are fitted in sections.
 
@@ -58,14 +59,20 @@ class Coach:
     def actor(self, site: Site) -> Actor:
         return self.actors.get(site.size_bytes) or self.actors.setdefault(site.size_bytes, Actor())
 
-    def is_due(self, series: Series, planning: bool) -> bool:
-        if self.section or series.news != self.news or planning != self.planning:
+    def watch(self, series: Series, planning: bool) -> None:
+        """Note that a call has come, for plans or for decisions."""
+        if planning != self.planning:
             self.planning = planning
-            self.news = self.news if self.section else -1
+            self.news = -1
+        if not planning:
+            self.trials.watch(series)
+
+    def is_due(self, series: Series) -> bool:
+        if self.section or series.news != self.news:
             return True
-        if planning:
+        if self.planning:
             return series.now >= self.due or self.probes.is_due(series)
-        return (self.trials.is_due(series) or series.now >= self.due) and series.samples != self.samples
+        return (series.now >= self.due or self.trials.is_due(series)) and series.samples != self.samples
 
     def refit(self, series: Series) -> int:
         """Fit the next section of sites, and return how many cells it had."""
@@ -102,7 +109,7 @@ class Coach:
                 self.patience[action] = max(PATIENCE, 3 * (series.now - each.drawn))
                 routine = any(other.site == each.site and other.action is action for other in self.probes.sentinels)
                 if not routine and action not in self.actor(site).on_trial:
-                    self.due = 0.0
+                    self.due = min(self.due, series.now + SOON * (series.now - series.changed) - 1)
                 return
 
     def _begin_refit(self, series: Series) -> None:
@@ -117,6 +124,9 @@ class Coach:
             self.awaited.clear()
             self.trials.begin_regime(series)
             self.probes.begin_regime()
+            for actor in self.actors.values():
+                actor.confirmations = 0
+                actor.proven = None
         self.awaited = [each for each in self.awaited if self._still_awaits(series, each)]
         series.fit_slopes()
 

@@ -36,7 +36,8 @@ def worth_comparing(proof: Proof, site: Site, actor: Actor, leader: Action) -> b
     age = series.now if series.returned else series.now - series.changed
     if leader is Action.DEFAULT or (series.changes and age < min(SETTLING_ROUNDS, series.changed)):
         return False
-    made = len(site.present.comparisons.get(leader, ()))
+    # Where rewards are lost or out of order, runs of `default` may never make a comparison. They cost the same.
+    made = max(len(site.present.comparisons.get(leader, ())), actor.confirmations // 2)
     # A job that starts from an import has nothing else to pay for, so it is in no more hurry than a noisy one.
     share = COST_SHARE if made > LEAST_COMPARISONS or _was_taught(site) else FIRST_COST_SHARE
     if (made + 1) * actor.lead_over_default(leader) > share * min(age, series.now - site.born):

@@ -19,7 +19,7 @@ FIRST_DOUBT = 0.2  # All else is judged against `default`, so its very first sam
 TRUST = 3.0  # How many measured cells the prior's scale is worth.
 SURPRISES = (0.5, 4.0)  # The bounds on the factor by which the measurements rescale the prior's variance.
 FAR = 1.5  # Beyond this distance in log time, a slow action says little more about its relatives.
-TWIN = 0.03  # How far `default`'s log time may be from that of the pair which it runs.
+TWIN = 0.045  # How far `default`'s log time may be from that of the pair which it runs.
 UNLISTED = 0.5  # The likelihood that it runs a pair which the job does not allow.
 
 
@@ -113,10 +113,9 @@ def believe(series: Series, sites: Sequence[Site]) -> Belief:
     else:
         belief = conditioned(survey.readings)
 
-    for row, site in enumerate(sites):
-        for action, tally in site.tallies.items():
-            if tally.stalls.count and action in actions:
-                belief.mean[row, actions.index(action)] += tally.stalls.penalty(series.now)
+    for action, stalls in series.stalls.items():
+        if stalls.count > 1 and action in actions:
+            belief.mean[:, actions.index(action)] += [series.stall_penalty(site, action) for site in sites]
     return belief
 
 

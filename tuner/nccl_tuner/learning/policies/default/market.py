@@ -49,3 +49,8 @@ class Market:
         expected = np.maximum(log_ratios + RISK * belief.variance_from_default().clip(max=1) / 2, disasters)
         calls_us = PROBE_CALLS * untuned_us[self.stream] * (1 + np.exp(expected[self.row, self.column]))
         self.costs_us = calls_us + max(OVERHEAD_US, LEAST_COST_SHARE * self.round_us)
+
+    def leaders(self) -> list[int]:
+        """The forced offers that are running, those with the most at stake first."""
+        running: list[int] = (self.forced & (self.column == self.run)).nonzero()[0].tolist()
+        return sorted(running, key=lambda offer: -self.stakes_us[offer])

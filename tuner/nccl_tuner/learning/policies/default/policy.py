@@ -57,6 +57,8 @@ class DefaultPolicy(Policy):
         coach = self.coaches[collective]
         actor = coach.actor(site)
         actor.take_step(choice.context.mask)
+        if actor.confirming and choice.action is Action.DEFAULT:
+            actor.confirmations += 1
         if actor.on_trial:
             coach.drew(self.evidence[collective], site, choice.action)
 
@@ -70,7 +72,8 @@ class DefaultPolicy(Policy):
         for collective in sorted(collectives, key=lambda collective: self._coach(collective).due):
             coach = self._coach(collective)
             series = self.evidence[collective]
-            while coach.is_due(series, planning) and cells < CELLS_PER_CALL:
+            coach.watch(series, planning)
+            while coach.is_due(series) and cells < CELLS_PER_CALL:
                 cells += coach.refit(series)
             if planning:
                 coach.post_sentinels(series)
@@ -78,7 +81,7 @@ class DefaultPolicy(Policy):
     def refresh(self) -> None:
         for collective, series in self.evidence.items():
             coach = self._coach(collective)
-            while coach.is_due(series, coach.planning):
+            while coach.is_due(series):
                 coach.refit(series)
 
     def recall(self) -> None:
@@ -89,5 +92,8 @@ class DefaultPolicy(Policy):
         return self.coaches.get(collective) or self.coaches.setdefault(collective, Coach())
 
     def _actor(self, context: Context) -> Actor:
+        coach = self.coaches.get(context.collective)
+        if coach and context.size_bytes in coach.actors:
+            return coach.actors[context.size_bytes]
         site = self.series(context.collective).find(context.size_bytes)
         return self._coach(context.collective).actor(site) if site else Actor()

@@ -11,17 +11,16 @@ from nccl_tuner.learning.policies.default.market import Market
 from nccl_tuner.learning.policies.default.streams import Trial
 from nccl_tuner.vocabulary import Action
 
-FIRST_HORIZON = 32.0  # What is learned is expected to be of use for this many rounds,
-HORIZON_GROWTH = 0.15  # plus this many for each that the timings have held.
-HASTE = 10.0  # A probe does not wait for the others' results if it is expected to repay itself in this many rounds,
-UNEXPLAINED = 0.75  # or if they will leave this share of its variance.
-CONFIDENCE = 0.45  # The share of the critic's variance that is expected to show.
-TIMED_CONFIDENCE = 1.0
-UNPROBED = 0.6  # What news of an action is worth at a site where it must still be probed before it can run.
+FIRST_HORIZON = 48.0  # What is learned is expected to be of use for this many rounds,
+HORIZON_GROWTH = 0.1  # plus this many for each that the timings have held.
+HASTE = 8.0  # A probe does not wait for the others' results if it is expected to repay itself in this many rounds,
+UNEXPLAINED = 0.65  # or if they will leave this share of its variance.
+CONFIDENCE = 0.35  # The share of a rival's variance that counts. Rivals' gains are summed, though only one can win.
+TIMED_CONFIDENCE = 0.45  # The same, for one that has been timed.
+UNPROBED = 0.7  # What news of an action is worth at a site where it must still be probed before it can run.
 TWIN_DISCOUNT = 0.95  # The pair that `default` runs has nothing to gain on it.
 CLIFF_CHANCE = 0.02  # An action that was never probed at a size may be better there than its neighbours suggest,
 CLIFF = 0.3  # by this much log time on average.
-REPEATS = 8.0  # One noisy probe may be unable to overturn a leader, where this many could.
 MOST_REPEATS = 3  # In one plan.
 MOST_PROBES = 32
 MOST_RIVALS = 48  # Only the offers with the most to gain are weighed.
@@ -65,8 +64,8 @@ class Lookahead:
 
     def savings_us(self) -> Array:
         """For each offer, what probing it next adds in a round."""
-        savings_us: Array = np.maximum(self._knowledge_gradient(1), self._knowledge_gradient(REPEATS) / REPEATS)
-        return savings_us + self._cliffs_us
+        savings_us: Array = self._knowledge_gradient() + self._cliffs_us
+        return savings_us
 
     def unexplained(self) -> Array:
         """For each offer, the share of its variance that the probes chosen so far will leave."""
@@ -83,8 +82,8 @@ class Lookahead:
         self._between -= probes_move[:, None] * probes_move
         self._cliffs_us[probe] = 0
 
-    def _knowledge_gradient(self, repeats: float) -> Array:
-        moves = self._cross**2 / (self._between.diagonal().clip(0) + self._noise / repeats)
+    def _knowledge_gradient(self) -> Array:
+        moves = self._cross**2 / (self._between.diagonal().clip(0) + self._noise)
         after = np.maximum(self._runnable, self._own) * expected_improvement(self._gaps, self._moved + moves)
         before = self._runnable * expected_improvement(self._gaps, self._moved)
         gradient: Array = self._stakes_us @ (after - before)

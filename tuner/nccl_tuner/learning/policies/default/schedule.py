@@ -18,7 +18,7 @@ from nccl_tuner.vocabulary import Action
 
 LEAST_RISE = 0.08  # Of the level, to call for a witness.
 PROOF_SHARE = 1e-4  # Probes that only prove a leader may cost this share of the job's time,
-PROOF_SAVING_SHARE = 0.005  # and this share of what the leaders save.
+PROOF_SAVING_SHARE = 0.002  # and this share of what the leaders save.
 
 Pending = Sequence[tuple[int, Action]]
 """The site and action of each trial or probe whose reward is awaited."""
@@ -38,7 +38,7 @@ class TrialSchedule:
     witnesses: int = 0
     wants_witness: bool = False
 
-    def is_due(self, series: Series) -> bool:
+    def watch(self, series: Series) -> None:
         """A lasting rise of the level calls for a witness. Each that finds nothing makes the next wait longer."""
         level = series.level.value
         self.lowest_level = min(self.lowest_level, level)
@@ -48,6 +48,8 @@ class TrialSchedule:
             self.lowest_level = level
             self.witnesses += 1
             self.wants_witness = True
+
+    def is_due(self, series: Series) -> bool:
         return self.wants_witness or (self.next_check is not None and series.now >= self.next_check)
 
     def begin_regime(self, series: Series) -> None:
@@ -105,7 +107,8 @@ class ProbeSchedule:
         market = Market(streams, values)
         chosen = probes.worthwhile(market, Counter(pending))
         fitted = {site.size_bytes for site in streams.belief.sites}
-        self.sentinels = [each for each in self.sentinels if each.site not in fitted] + sentinels.choose(market)
+        self.sentinels = [each for each in self.sentinels if each.site not in fitted]
+        self.sentinels += [*sentinels.choose(market), *sentinels.audits(market)]
 
         series = streams.series
         if series.lurched in fitted and series.now - self.witnessed >= 2**self.witnesses - 1:
@@ -119,6 +122,7 @@ class ProbeSchedule:
             for wild in series.held
             if wild.site in fitted and wild.seen > series.now - 1.5
         ]
+        chosen += sentinels.suspects(market)
         busy = {*pending, *((trial.site, trial.action) for trial in chosen)}
         return chosen + list(self._proofs(market, actors, busy))
 
@@ -142,8 +146,7 @@ class ProbeSchedule:
         self.credited[section] = series.now
 
         proof = Proof(series)
-        leaders = (market.forced & (market.column == market.run)).nonzero()[0].tolist()
-        for offer in sorted(leaders, key=lambda offer: -market.stakes_us[offer]):
+        for offer in market.leaders():
             trial = market.trials[offer]
             stream = streams.each[market.stream[offer]]
             cost_us = float(market.costs_us[offer])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nccl_tuner.learning.arrays import Array
+from nccl_tuner.learning.evidence.series import Series
 from nccl_tuner.learning.policies.default.market import Market
 from nccl_tuner.learning.policies.default.streams import Trial
 from nccl_tuner.vocabulary import Action
@@ -22,6 +23,11 @@ VISIBLE = 0.25  # The least difference in log time between two regimes that one 
 REACH_OCTAVES = 300.0  # A change shows at other sizes with a chance that fades over this distance.
 BOTH_SLOW = 0.5  # What it is worth to see both of a probe's times rise, since a witness must then say why.
 MOST_SENTINELS = 4
+AUDIT_SHARE = 2e-4  # Of a size's time, what checking its own `run` may cost.
+MINOR_SHARE = 0.05  # A size with less of the job's time than this
+MINOR_RARITY = 5.0  # is checked this many times more rarely.
+RUNS_PER_STALL = 15.0  # An action that has stalled more often than this is a suspect,
+SUSPECT_SHARE = 0.005  # and is probed at the size where that costs nearest to this share of a round.
 YOUNG_ROUNDS = 40.0  # So that a settled job logs little, checks grow rarer once the timings have held this long:
 AGE_PER_CHECK = 12.0  # one round further apart for each this many more,
 LONGEST_FLOOR = 120.0  # up to this many.
@@ -53,7 +59,7 @@ def choose(market: Market) -> list[Sentinel]:
     seen = np.array([threat.seen for threat in threats]) * market.forced
     positions = streams.belief.positions
     reach = np.exp(-np.abs(positions[streams.rows, None] - positions[market.row]) / REACH_OCTAVES)
-    floor = min((streams.series.now - streams.series.changed - YOUNG_ROUNDS) / AGE_PER_CHECK, LONGEST_FLOOR)
+    floor = _least_interval(streams.series)
 
     chosen = []
     for _ in range(MOST_SENTINELS):
@@ -69,6 +75,27 @@ def choose(market: Market) -> list[Sentinel]:
     return chosen
 
 
+def audits(market: Market) -> Iterator[Sentinel]:
+    """A change may hit one size alone, so each forced action that runs is also checked where it runs."""
+    floor = _least_interval(market.streams.series)
+    for offer in market.leaders():
+        stake_us = market.stakes_us[offer]
+        rarest = floor if stake_us > MINOR_SHARE * market.round_us else MINOR_RARITY * floor
+        interval = max(market.costs_us[offer] / (AUDIT_SHARE * stake_us), rarest)
+        yield Sentinel(market.trials[offer].site, market.trials[offer].action, float(interval))
+
+
+def suspects(market: Market) -> Iterator[Trial]:
+    """A running action that has stalled is probed in every round, until it is clear whether stalls follow it."""
+    series = market.streams.series
+    affordable_us = SUSPECT_SHARE * market.round_us
+    for action in dict.fromkeys(market.trials[offer].action for offer in market.leaders()):
+        stalls = series.stalls.get(action)
+        if stalls and stalls.runs < RUNS_PER_STALL * stalls.count:
+            offers = [offer for offer, trial in enumerate(market.trials) if trial.action is action]
+            yield market.trials[min(offers, key=lambda offer: abs(math.log(market.costs_us[offer] / affordable_us)))]
+
+
 def witness(market: Market, site: int) -> Trial | None:
     """The time of `default` has moved at this site. This probe would best show whether other actions' have too."""
     belief = market.streams.belief
@@ -79,6 +106,10 @@ def witness(market: Market, site: int) -> Trial | None:
     if not timed:
         return None
     return market.trials[min(timed, key=lambda offer: (related[offer] + 0.2) * market.costs_us[offer])]
+
+
+def _least_interval(series: Series) -> float:
+    return min((series.now - series.changed - YOUNG_ROUNDS) / AGE_PER_CHECK, LONGEST_FLOOR)
 
 
 def _slowdowns(market: Market) -> Iterator[Threat]:
@@ -105,7 +136,7 @@ def _recovery(market: Market) -> Iterator[Threat]:
     moved = np.abs(step - step[:, :1])[market.row, market.column] > VISIBLE
     measured = [trial.action in series.sites[trial.site].former.cells for trial in market.trials]
     hazard = 1 / (RECOVERY_ROUNDS + series.now - series.changed)
-    yield Threat(hazard * _harms_us(market, belief.former_mean), 1.0 * (moved & measured))
+    yield Threat(hazard * _harms_us(market, belief.former_mean), (moved & measured).astype(float))
 
 
 def _harms_us(market: Market, log_times: Array) -> Array:

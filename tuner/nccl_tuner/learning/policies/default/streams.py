@@ -78,6 +78,6 @@ class Streams:
         return np.array([flags[stream.mask] for stream in self.each])
 
     def age(self) -> float:
-        """The rounds for which the present timings have held. What is learned of them should be of use as long again."""
+        """The rounds for which the present timings have held."""
         began = 0 if self.series.returned else self.series.changed
         return self.series.now - began
