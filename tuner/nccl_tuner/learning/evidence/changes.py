@@ -154,6 +154,8 @@ def _rules_out_stalls(series: Series, wild: Wild, agreeing: Sequence[Wild], pair
         return False
     share = max(series.stall_share, LEAST_STALL_SHARE)
     if paired:
+        if series.is_suspect(wild.action):
+            return repeats > 1
         # One wild probe is enough while the cluster is quiet and has not stalled. A false alarm costs only more probes.
         return bool(agreeing) or (share < PROBE_STALL_SHARE and series.noise < QUIET**2)
     alike = share / 2

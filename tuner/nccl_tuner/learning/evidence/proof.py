@@ -66,7 +66,9 @@ class Proof:
         margin = student(z_squared, usual.freedom + PRIOR_FREEDOM) * math.sqrt(variance / count)
 
         low = estimate - margin
-        if count < LEAST_COMPARISONS or action in site.slower_nearby or _is_contradicted(comparisons):
+        # Probes are few, so they may have met only some of an action's stalls.
+        suspect = site.present.relative and self.series.is_suspect(action)
+        if count < LEAST_COMPARISONS or suspect or action in site.slower_nearby or _is_contradicted(comparisons):
             low = min(low, 0.0)
         return Advantage(estimate, low, estimate + margin, count)
 

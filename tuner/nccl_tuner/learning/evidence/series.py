@@ -20,6 +20,7 @@ SITE_NOISE_MEMORY = 100  # and for a site,
 POOLED_RESIDUALS = 30  # at which the collective's noise counts as this many.
 HINT_SHIFT = 0.2  # How unlike a workload its hints are expected to be, in log time.
 HINT_WEIGHT = 2.0
+SUSPECT_SHARE = 0.03
 ENOUGH_RUNS = 20  # To say that an action is free of the stalls that follow `default`.
 
 
@@ -174,6 +175,12 @@ class Series:
         return max(
             site.tally(action).stalls.penalty(self.now), everywhere.penalty(self.now) - of_default.penalty(self.now)
         )
+
+    def is_suspect(self, action: Action) -> bool:
+        """Whether it has stalled clearly more often than `default`."""
+        own = self.stalls.get(action) or Stalls()
+        of_default = self.stalls.get(Action.DEFAULT) or Stalls()
+        return own.share() > of_default.share() + SUSPECT_SHARE
 
     def stall_credit(self, site: Site, action: Action) -> float:
         """The penalty of `default`, once the action has run often enough to show whether it shares it."""

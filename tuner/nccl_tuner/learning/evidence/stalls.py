@@ -38,6 +38,9 @@ class Stalls:
             self.excess = self.excess * kept + math.expm1(min(shift, LARGEST_STALL))
             self.latest = now
 
+    def share(self) -> float:
+        return self.count / self.runs if self.count else 0.0
+
     def penalty(self, now: float) -> float:
         """What they add to the log of the action's mean time, if there are more than chance explains."""
         if self.count < CHANCE_COUNT:

@@ -6,12 +6,39 @@ from nccl_tuner.learning.policies.default.actor import Actor
 from nccl_tuner.vocabulary import Action
 
 LEAST_WORTH = 0.02  # A smaller gain is not worth proving.
+SHOWN_SHARE = 0.4  # On plans, the share of a gain that the low end of its interval should show.
 FIRST_COST_SHARE = 0.03  # On decisions, the first few comparisons may cost this share of a site's time so far,
 COST_SHARE = 0.006  # and more of them this share.
 SETTLING_ROUNDS = 100.0  # A regime that follows a change may not last, so on decisions it is given this long first.
 
 
-def worth_proving(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
+def worth_probing(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
+    """On plans, where an allowance bounds the cost: until much of its gain is proven, or no more can be kept."""
+    if (
+        actor.lead_over_default(leader) < LEAST_WORTH
+        or len(site.present.comparisons.get(leader, ())) >= COMPARISONS_KEPT
+    ):
+        return False
+    advantage = proof.advantage(site, leader)
+    return advantage is None or advantage.low < max(LEAST_GAIN, SHOWN_SHARE * advantage.estimate)
+
+
+def worth_comparing(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
+    """On decisions, where each comparison runs the job's own data on the slower choice."""
+    series = proof.series
+    age = series.now if series.returned else series.now - series.changed
+    if leader is Action.DEFAULT or (series.changes and age < min(SETTLING_ROUNDS, series.changed)):
+        return False
+    # Where rewards are lost or out of order, runs of `default` may never make a comparison. They cost the same.
+    made = max(len(site.present.comparisons.get(leader, ())), actor.confirmations // 2)
+    # A job that starts from an import has nothing else to pay for, so it is in no more hurry than a noisy one.
+    share = COST_SHARE if made > LEAST_COMPARISONS or _was_taught(site) else FIRST_COST_SHARE
+    if (made + 1) * actor.lead_over_default(leader) > share * min(age, series.now - site.born):
+        return False
+    return _is_provable(proof, site, actor, leader)
+
+
+def _is_provable(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
     """Whether it is not proven yet, and could be with the comparisons that are kept."""
     believed = actor.lead_over_default(leader)
     if believed < LEAST_WORTH:
@@ -28,21 +55,6 @@ def worth_proving(proof: Proof, site: Site, actor: Actor, leader: Action) -> boo
         return False
     margin = advantage.high - advantage.estimate
     return advantage.comparisons * (margin / (believed - LEAST_GAIN)) ** 2 < COMPARISONS_KEPT
-
-
-def worth_comparing(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
-    """The same on decisions, where each comparison runs the job's own data on the slower choice."""
-    series = proof.series
-    age = series.now if series.returned else series.now - series.changed
-    if leader is Action.DEFAULT or (series.changes and age < min(SETTLING_ROUNDS, series.changed)):
-        return False
-    # Where rewards are lost or out of order, runs of `default` may never make a comparison. They cost the same.
-    made = max(len(site.present.comparisons.get(leader, ())), actor.confirmations // 2)
-    # A job that starts from an import has nothing else to pay for, so it is in no more hurry than a noisy one.
-    share = COST_SHARE if made > LEAST_COMPARISONS or _was_taught(site) else FIRST_COST_SHARE
-    if (made + 1) * actor.lead_over_default(leader) > share * min(age, series.now - site.born):
-        return False
-    return worth_proving(proof, site, actor, leader)
 
 
 def _was_taught(site: Site) -> bool:

@@ -10,7 +10,7 @@ from nccl_tuner.learning.evidence.proof import Proof
 from nccl_tuner.learning.evidence.series import Series
 from nccl_tuner.learning.policies.default import probes, sentinels, trials
 from nccl_tuner.learning.policies.default.actor import Actor
-from nccl_tuner.learning.policies.default.confirmation import worth_comparing, worth_proving
+from nccl_tuner.learning.policies.default.confirmation import worth_comparing, worth_probing
 from nccl_tuner.learning.policies.default.market import Market
 from nccl_tuner.learning.policies.default.sentinels import Sentinel
 from nccl_tuner.learning.policies.default.streams import Streams, Trial
@@ -18,7 +18,9 @@ from nccl_tuner.vocabulary import Action
 
 LEAST_RISE = 0.08  # Of the level, to call for a witness.
 PROOF_SHARE = 1e-4  # Probes that only prove a leader may cost this share of the job's time,
-PROOF_SAVING_SHARE = 0.002  # and this share of what the leaders save.
+PROOF_SAVING_SHARE = 0.002  # and this share of what the leaders save,
+PROOF_DOUBLING = 50.0  # which doubles each time the job has lasted this many rounds more,
+MOST_SAVING_SHARE = 0.03  # up to this.
 
 Pending = Sequence[tuple[int, Action]]
 """The site and action of each trial or probe whose reward is awaited."""
@@ -116,10 +118,11 @@ class ProbeSchedule:
             chosen += [witness] if witness else []
             self.witnesses += 1
             self.witnessed = series.now
-        # A wild probe is repeated, to show whether it was a stall.
+        # A wild probe is repeated, to show whether it was a stall, even if it was taken for a change.
+        herald = [series.herald] if series.herald and not series.returned else []
         chosen += [
             Trial(wild.site, wild.action)
-            for wild in series.held
+            for wild in series.held + herald
             if wild.site in fitted and wild.seen > series.now - 1.5
         ]
         chosen += sentinels.suspects(market)
@@ -141,7 +144,8 @@ class ProbeSchedule:
         section = streams.belief.sites[0].size_bytes
         saving_us = max(market.untuned_round_us - market.round_us, 0)
         rounds = series.now - self.credited.get(section, series.now)
-        income_us = PROOF_SHARE * market.round_us + PROOF_SAVING_SHARE * saving_us
+        saving_share = min(PROOF_SAVING_SHARE * 2 ** min(series.now / PROOF_DOUBLING, 10), MOST_SAVING_SHARE)
+        income_us = PROOF_SHARE * market.round_us + saving_share * saving_us
         self.allowance_us += rounds * income_us
         self.credited[section] = series.now
 
@@ -150,9 +154,9 @@ class ProbeSchedule:
             trial = market.trials[offer]
             stream = streams.each[market.stream[offer]]
             cost_us = float(market.costs_us[offer])
-            if (trial.site, trial.action) in busy or not worth_proving(
-                proof, stream.site, actors[trial.site], trial.action
-            ):
+            if (trial.site, trial.action) in busy:
+                continue
+            if not worth_probing(proof, stream.site, actors[trial.site], trial.action):
                 continue
             if cost_us <= self.allowance_us:
                 self.allowance_us -= cost_us
