@@ -162,7 +162,7 @@ class Series:
     def count_stall(self, site: Site, action: Action, shift: float) -> None:
         """One of the action's runs had a log time that was `shift` over the usual."""
         before = self.stall_penalty(site, action)
-        site.tally(action).stalls.stalled(shift, self.now)
+        site.tally(action).stalls.stalled(shift, self.now, len(self.sites))
         self.stalls.setdefault(action, Stalls()).stalled(shift, self.now)
         self.news += site.present.relative or self.stall_penalty(site, action) > before
 

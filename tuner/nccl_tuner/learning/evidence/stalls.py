@@ -8,7 +8,7 @@ SERIES_MEMORY = 200.0
 HALF_LIFE = 1000.0  # Rounds, so that an erratic action is given another chance.
 LEAST_STALL = math.log(1.5)
 LARGEST_STALL = math.log(20)  # So that one time in the wrong unit cannot condemn an action.
-CHANCE_SHARE = 0.05  # Any action may stall in this share of its runs,
+CHANCE_SHARE = 0.03  # Any action may stall in this share of its runs,
 CHANCE_COUNT = 2.5  # and this many times more, by chance alone.
 
 
@@ -22,6 +22,8 @@ class Stalls:
     """Σ (a stall's time ÷ the usual time − 1)."""
     latest: float = 0.0
     """The round of the latest stall."""
+    erratic: bool = False
+    """Whether there have been more than chance explains. It holds until they are clearly rare again."""
 
     def ran(self, memory: float) -> None:
         kept = 1 - 1 / memory
@@ -29,26 +31,23 @@ class Stalls:
         if self.count:
             self.count *= kept
             self.excess *= kept
+            self.erratic &= self.count > CHANCE_SHARE * self.runs
 
-    def stalled(self, shift: float, now: float) -> None:
-        """One of the runs had a log time that was `shift` over the usual."""
+    def stalled(self, shift: float, now: float, sites: int = 1) -> None:
+        """One of the runs had a log time that was `shift` over the usual. Among many `sites`, some are unlucky."""
         if shift > LEAST_STALL:
             kept = self._kept(now)
             self.count = self.count * kept + 1
             self.excess = self.excess * kept + math.expm1(min(shift, LARGEST_STALL))
             self.latest = now
+            self.erratic |= self.count > CHANCE_COUNT + math.log(sites) + CHANCE_SHARE * self.runs
 
     def share(self) -> float:
         return self.count / self.runs if self.count else 0.0
 
     def penalty(self, now: float) -> float:
-        """What they add to the log of the action's mean time, if there are more than chance explains."""
-        if self.count < CHANCE_COUNT:
-            return 0.0
-        kept = self._kept(now)
-        if self.count * kept < CHANCE_COUNT + CHANCE_SHARE * self.runs:
-            return 0.0
-        return math.log1p(self.excess * kept / self.runs)
+        """What they add to the log of the action's mean time."""
+        return math.log1p(self.excess * self._kept(now) / self.runs) if self.erratic else 0.0
 
     def _kept(self, now: float) -> float:
         return math.pow(0.5, (now - self.latest) / HALF_LIFE)

@@ -16,8 +16,8 @@ from nccl_tuner.learning.evidence.site import Comparison, Demand, Regime, Site, 
 from nccl_tuner.learning.evidence.stalls import Stalls
 from nccl_tuner.vocabulary import Action, Collective, mask_from
 
-StallsSummary = tuple[float, float, float, float]
-"""Recent runs, the stalls among them, the sum of their excess times, and the round of the last."""
+StallsSummary = tuple[float, float, float, float, bool]
+"""Recent runs, the stalls among them, the sum of their excess times, the round of the last, and whether they count."""
 
 
 @dataclass
@@ -202,7 +202,7 @@ def _restore_tally(summary: ActionSummary) -> Tally:
 
 
 def _summarise_stalls(stalls: Stalls) -> StallsSummary:
-    return stalls.runs, stalls.count, stalls.excess, stalls.latest
+    return stalls.runs, stalls.count, stalls.excess, stalls.latest, stalls.erratic
 
 
 def _summarise_regime(regime: Regime) -> RegimeSummary:

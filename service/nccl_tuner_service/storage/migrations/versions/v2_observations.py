@@ -21,6 +21,7 @@ _ALGORITHMS = ("ring", "tree", "collnet_direct", "collnet_chain", "nvls", "nvls_
 _ACTIONS_BY_BIT = ("default", *("/".join(pair) for pair in product(_ALGORITHMS, ("ll", "ll128", "simple"))))
 _ROWS_AT_ONCE = 1000
 _STALL_MEMORY = 48.0
+_CHANCE_STALLS = 4.0
 _STALL_EXCESS = 4.0  # Schema 1 kept only the share of stalls, and took each to add this many times the usual time.
 
 
@@ -169,7 +170,7 @@ def _tally(old: Json) -> Json:
     return {
         "decisions": old["decisions"],
         "rewards": old["rewards"],
-        "stalls": (runs, stalls, stalls * _STALL_EXCESS, old["stalled"]),
+        "stalls": (runs, stalls, stalls * _STALL_EXCESS, old["stalled"], stalls > _CHANCE_STALLS),
     }
 
 

@@ -6,21 +6,27 @@ from nccl_tuner.learning.policies.default.actor import Actor
 from nccl_tuner.vocabulary import Action
 
 LEAST_WORTH = 0.02  # A smaller gain is not worth proving.
-SHOWN_SHARE = 0.4  # On plans, the share of a gain that the low end of its interval should show.
+DEVIATIONS = 5.0  # About the margin of the proof after one comparison, in deviations of a time.
+SHOWN_SHARE = 0.35  # The share of a gain that the low end of its interval should show.
 FIRST_COST_SHARE = 0.03  # On decisions, the first few comparisons may cost this share of a site's time so far,
 COST_SHARE = 0.006  # and more of them this share.
 SETTLING_ROUNDS = 100.0  # A regime that follows a change may not last, so on decisions it is given this long first.
 
 
-def worth_probing(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
-    """On plans, where an allowance bounds the cost: until much of its gain is proven, or no more can be kept."""
-    if (
-        actor.lead_over_default(leader) < LEAST_WORTH
-        or len(site.present.comparisons.get(leader, ())) >= COMPARISONS_KEPT
-    ):
+def worth_proving(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
+    """Until much of its gain is proven, or no more comparisons can be kept."""
+    made = len(site.present.comparisons.get(leader, ()))
+    if actor.lead_over_default(leader) < LEAST_WORTH or made >= COMPARISONS_KEPT:
+        return False
+    # A proof takes time, and stays much the same until `default` has run again.
+    standing = (leader, site.tally(Action.DEFAULT).rewards)
+    if standing == actor.proven:
         return False
     advantage = proof.advantage(site, leader)
-    return advantage is None or advantage.low < max(LEAST_GAIN, SHOWN_SHARE * advantage.estimate)
+    if advantage and advantage.low > max(LEAST_GAIN, SHOWN_SHARE * advantage.estimate):
+        actor.proven = standing
+        return False
+    return True
 
 
 def worth_comparing(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
@@ -35,26 +41,8 @@ def worth_comparing(proof: Proof, site: Site, actor: Actor, leader: Action) -> b
     share = COST_SHARE if made > LEAST_COMPARISONS or _was_taught(site) else FIRST_COST_SHARE
     if (made + 1) * actor.lead_over_default(leader) > share * min(age, series.now - site.born):
         return False
-    return _is_provable(proof, site, actor, leader)
-
-
-def _is_provable(proof: Proof, site: Site, actor: Actor, leader: Action) -> bool:
-    """Whether it is not proven yet, and could be with the comparisons that are kept."""
-    believed = actor.lead_over_default(leader)
-    if believed < LEAST_WORTH:
-        return False
-    if len(site.present.comparisons.get(leader, ())) < LEAST_COMPARISONS:
-        return True
-    # A proof takes time, and stays much the same until `default` has run again.
-    standing = (leader, site.tally(Action.DEFAULT).rewards)
-    if standing == actor.proven:
-        return False
-    advantage = proof.advantage(site, leader)
-    if advantage is None or advantage.proven:
-        actor.proven = standing
-        return False
-    margin = advantage.high - advantage.estimate
-    return advantage.comparisons * (margin / (believed - LEAST_GAIN)) ** 2 < COMPARISONS_KEPT
+    needed = series.noise_in(site) * (DEVIATIONS / max(actor.lead_over_default(leader), LEAST_WORTH)) ** 2
+    return needed < COMPARISONS_KEPT and worth_proving(proof, site, actor, leader)
 
 
 def _was_taught(site: Site) -> bool:

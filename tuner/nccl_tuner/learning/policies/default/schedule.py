@@ -10,7 +10,7 @@ from nccl_tuner.learning.evidence.proof import Proof
 from nccl_tuner.learning.evidence.series import Series
 from nccl_tuner.learning.policies.default import probes, sentinels, trials
 from nccl_tuner.learning.policies.default.actor import Actor
-from nccl_tuner.learning.policies.default.confirmation import worth_comparing, worth_probing
+from nccl_tuner.learning.policies.default.confirmation import worth_comparing, worth_proving
 from nccl_tuner.learning.policies.default.market import Market
 from nccl_tuner.learning.policies.default.sentinels import Sentinel
 from nccl_tuner.learning.policies.default.streams import Streams, Trial
@@ -156,7 +156,7 @@ class ProbeSchedule:
             cost_us = float(market.costs_us[offer])
             if (trial.site, trial.action) in busy:
                 continue
-            if not worth_probing(proof, stream.site, actors[trial.site], trial.action):
+            if not worth_proving(proof, stream.site, actors[trial.site], trial.action):
                 continue
             if cost_us <= self.allowance_us:
                 self.allowance_us -= cost_us
