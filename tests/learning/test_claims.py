@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import product, takewhile
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from nccl_tuner import Action, Collective
 from nccl_tuner.context import Choice, Context
 from nccl_tuner.learning.evidence import gains
 from nccl_tuner.learning.evidence.proof import Proof
-from nccl_tuner.learning.observations import Observation
+from nccl_tuner.learning.observations import ImportedTime, Observation
 from nccl_tuner.learning.policies.default.critic import expected_improvement
 from nccl_tuner.learning.policies.default.policy import DefaultPolicy
 from nccl_tuner.vocabulary import mask_of
@@ -114,6 +115,46 @@ def test_an_action_that_keeps_stalling_is_not_proven_by_its_good_runs():
     assert proven(after_probes(ratios)) == {2**20: []}
 
 
+def erratic_job(seed):
+    """Tree with Simple is 15% faster, but takes 3 to 8 times as long in one run of five."""
+    policy = DefaultPolicy()
+    rng = np.random.default_rng(seed)
+    contexts = [CONTEXT._replace(size_bytes=2**power, calls=1000) for power in range(12, 28, 2)]
+
+    def time_us(probe, action):
+        ratio = {Action.DEFAULT: 1, TREE: 0.85 * (rng.uniform(3, 8) if rng.random() < 0.2 else 1)}.get(action, 1.2)
+        return (30 + probe.context.size_bytes / 1e4) * ratio * rng.lognormal(0, 0.02)
+
+    for _ in range(150):
+        plans = policy.plan(contexts, rng)
+        probes = [probe for plan in plans for probe in plan.probes]
+        policy.learn([Observation(p, time_us(p, p.action), time_us(p, Action.DEFAULT)) for p in probes])
+    return policy.evidence[Collective.ALLREDUCE], plans
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_on_plans_an_erratic_action_ends_neither_running_nor_proven(seed):
+    series, plans = erratic_job(seed)
+    assert {plan.run for plan in plans} == {Action.DEFAULT}
+    assert not any(proven(series).values())
+
+
+def test_one_noisy_size_is_not_judged_by_the_quiet_ones():
+    rng = np.random.default_rng(0)
+    claims = 0
+    for _ in range(40):
+        policy = DefaultPolicy()
+        times = [
+            ImportedTime(Collective.ALLREDUCE, 2**power, action, time_us, default_us if action is TREE else None)
+            for power, noise in [*product(range(10, 26), [0.01]), (26, 0.15)]
+            for default_us, tree_us in 100 * rng.lognormal(0, noise, (5, 2))
+            for action, time_us in ((TREE, tree_us), (Action.DEFAULT, default_us))
+        ]
+        policy.take_in(times, times)
+        claims += any(proven(policy.evidence[Collective.ALLREDUCE]).values())
+    assert claims <= 2
+
+
 def test_a_claim_ends_when_the_winner_slows_and_returns_with_it():
     for epochs, expected in ((99, [TREE]), (150, []), (260, [TREE])):
         job = PlannedJob(PCIE, dict.fromkeys(PCIE.sizes, 2000), epochs, [Noise(0.02), Drift("tree", range(100, 200))])
@@ -138,8 +179,11 @@ def test_the_cost_of_exploring_is_near_the_time_really_lost(drift):
     cluster = PCIE.at([2**26])
     series, played = evidence_after(Job(cluster, cluster.sizes, 300, [Noise(0.02), Drift("tree", drift)]))
     account = gains.lifetime([series])
-    # Rounds that pass before a change is noticed are lost too, but not to exploring.
-    assert (0.5 if drift else 0.8) < (account.spent_us / account.best_us - 1) / played.losses.mean() < 1.2
+    # Rounds that pass before the recovery is noticed are lost too, but not to exploring.
+    losses = played.losses.ravel()
+    unnoticed = sum(takewhile(bool, losses[drift.stop :])) if drift else 0
+    exploring = (losses.sum() - unnoticed) / len(losses)
+    assert 0.8 < (account.spent_us / account.best_us - 1) / exploring < 1.2
 
 
 @pytest.mark.parametrize("drift", [range(0), range(100, 200)])

@@ -85,7 +85,7 @@ def test_logged_probabilities_match_how_often_actions_are_drawn(name):
     rng, context = np.random.default_rng(2), Context(Collective.ALLREDUCE, 2**18, mask_of(Collective.ALLREDUCE))
     drawn, expected, variance = Counter(), np.zeros(5), np.zeros(5)
     for _ in range(4000):
-        policy.refresh()
+        policy.prepare([context.collective], planning=False)
         chances = np.array(policy.probabilities(context))
         (choice,) = policy.decide([context], rng)
         assert choice.probability == chances[context.mask.index(choice.action)]

@@ -112,6 +112,17 @@ def test_sizes_in_one_octave_each_get_their_own_winner(client, workload, route):
     assert client.control("freeze", workload).frozen == []
 
 
+def test_one_pass_over_many_close_sizes_is_one_comparison(client, workload):
+    """The action's pass may have met a quieter moment than that of `default`."""
+    times = [
+        Time("allreduce", size_bytes, action, time_us, run="1")
+        for size_bytes in range(MIB, MIB + 300_000, 10_000)
+        for action, time_us in (("default", 100), ("tree/simple", 80))
+    ]
+    client.teach({workload: times})
+    assert rows(client, workload) == []
+
+
 def test_a_request_that_allows_only_default_takes_nothing_away(client, workload):
     teach(client, workload, {MIB: TIMES}, rounds=100)
     before = rows(client, workload)

@@ -12,6 +12,7 @@ from nccl_tuner.learning.evidence.stalls import SERIES_MEMORY, SITE_MEMORY, Stal
 from nccl_tuner.vocabulary import Action, Collective
 
 SITES_PER_OCTAVE = 6
+SAME_SIZE = 0.005  # Sizes this close share a site, or padding would make one collective pay to learn several times.
 STRANGERS_KEPT = 8
 FIRST_NOISE = 0.05  # The assumed deviation of a log time, until residuals say otherwise.
 LEAST_NOISE = 0.005
@@ -228,6 +229,8 @@ class Series:
     def _place(self, size_bytes: int, call_began: float) -> Site:
         """Sizes that recur, or are asked for together, may have different winners. Those that wander share a site."""
         nearest = self.find(size_bytes)
+        if nearest and abs(nearest.x_of(size_bytes)) < SAME_SIZE:
+            return nearest
         if nearest is None or not nearest.demands or nearest.demands[-1].asked > call_began:
             return self.own_site(size_bytes)
         octave = self.octaves[octave_of(size_bytes)]

@@ -9,7 +9,7 @@ HALF_LIFE = 1000.0  # Rounds, so that an erratic action is given another chance.
 LEAST_STALL = math.log(1.5)
 LARGEST_STALL = math.log(20)  # So that one time in the wrong unit cannot condemn an action.
 CHANCE_SHARE = 0.03  # Any action may stall in this share of its runs,
-CHANCE_COUNT = 2.5  # and this many times more, by chance alone.
+CHANCE_DEVIATIONS = 2.1  # and this many deviations more often, by chance alone.
 
 
 @dataclass(slots=True)
@@ -40,7 +40,8 @@ class Stalls:
             self.count = self.count * kept + 1
             self.excess = self.excess * kept + math.expm1(min(shift, LARGEST_STALL))
             self.latest = now
-            self.erratic |= self.count > CHANCE_COUNT + math.log(sites) + CHANCE_SHARE * self.runs
+            expected = CHANCE_SHARE * self.runs
+            self.erratic |= self.count > expected + CHANCE_DEVIATIONS * math.sqrt(max(expected, 1)) + math.log(sites)
 
     def share(self) -> float:
         return self.count / self.runs if self.count else 0.0
