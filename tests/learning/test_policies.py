@@ -84,6 +84,7 @@ def test_logged_probabilities_match_how_often_actions_are_drawn(name):
     policy = fresh(name, **({"epsilon": 0.3} if name == "epsilon_greedy" else {}))
     rng, context = np.random.default_rng(2), Context(Collective.ALLREDUCE, 2**18, mask_of(Collective.ALLREDUCE))
     drawn, expected, variance = Counter(), np.zeros(5), np.zeros(5)
+    policy.decide([context], rng)
     for _ in range(4000):
         policy.prepare([context.collective], planning=False)
         chances = np.array(policy.probabilities(context))

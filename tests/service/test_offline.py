@@ -69,6 +69,15 @@ def test_logs_that_ran_different_pairs_cannot_all_be_default(tmp_path):
     assert "ran nvls/simple and ring/simple at 1024 bytes" in refused.stderr
 
 
+@pytest.mark.parametrize(("flags", "expected"), [([], []), (["--together"], ["tree/simple"])])
+def test_three_passes_prove_a_row_if_each_was_imported_together(url, client, workload, tmp_path, flags, expected):
+    for number in range(3):
+        rows = f"allreduce,1,4,{MIB},default,default,10{number}\nallreduce,1,4,{MIB},tree,simple,7{number}\n"
+        (tmp_path / "pass.csv").write_text("collective,nodes,ranks,size_bytes,algorithm,protocol,time_us\n" + rows)
+        taught(url, workload, tmp_path / "pass.csv", *flags)
+    assert [row.action for row in client.export(workload.name).rows] == expected
+
+
 def test_a_file_counts_once_under_any_name_and_a_bad_one_changes_nothing(url, client, workload, table, tmp_path):
     (tmp_path / "a.log").write_text(log())
     (tmp_path / "copy.log").write_text(log().replace("\n", "\r\n"))
