@@ -18,8 +18,8 @@ from nccl_tuner.vocabulary import Action
 
 LEAST_RISE = 0.08  # Of the level, to call for a witness.
 PROOF_SHARE = 3e-5  # Probes that only prove a leader may cost this share of the job's time,
-PROOF_SAVING_SHARE = 0.002  # and this share of what the leaders save,
-PROOF_DOUBLING = 50.0  # which doubles each time the job has lasted this many rounds more,
+PROOF_SAVING_SHARE = 0.0005  # and this share of what the leaders save,
+PROOF_DOUBLING = 33.0  # which doubles each time the job has lasted this many rounds more,
 MOST_SAVING_SHARE = 0.03  # up to this.
 
 Pending = Sequence[tuple[int, Action]]
