@@ -1,6 +1,7 @@
 """Whether a leader is worth comparing with `default` again, for no other reason than to prove it."""
 
 from nccl_tuner.learning.evidence.proof import LEAST_COMPARISONS, LEAST_GAIN, Proof
+from nccl_tuner.learning.evidence.series import Series
 from nccl_tuner.learning.evidence.site import COMPARISONS_KEPT, Site
 from nccl_tuner.learning.policies.default.actor import Actor
 from nccl_tuner.vocabulary import Action
@@ -41,8 +42,13 @@ def worth_comparing(proof: Proof, site: Site, actor: Actor, leader: Action) -> b
     share = COST_SHARE if made > LEAST_COMPARISONS or _was_taught(site) else FIRST_COST_SHARE
     if (made + 1) * actor.lead_over_default(leader) > share * min(age, series.now - site.born):
         return False
-    needed = series.noise_in(site) * (DEVIATIONS / max(actor.lead_over_default(leader), LEAST_WORTH)) ** 2
-    return needed < COMPARISONS_KEPT and worth_proving(proof, site, actor, leader)
+    provable = comparisons_needed(series, site, actor, leader) < COMPARISONS_KEPT
+    return provable and worth_proving(proof, site, actor, leader)
+
+
+def comparisons_needed(series: Series, site: Site, actor: Actor, leader: Action) -> float:
+    """Roughly, to prove the leader, if its gain is what the critic believes."""
+    return series.noise_in(site) * (DEVIATIONS / max(actor.lead_over_default(leader), LEAST_WORTH)) ** 2
 
 
 def _was_taught(site: Site) -> bool:

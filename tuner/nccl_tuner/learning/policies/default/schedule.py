@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nccl_tuner.learning.arrays import Array
-from nccl_tuner.learning.evidence.proof import Proof
+from nccl_tuner.learning.evidence.proof import LEAST_COMPARISONS, Proof
 from nccl_tuner.learning.evidence.series import Series
 from nccl_tuner.learning.policies.default import probes, sentinels, trials
 from nccl_tuner.learning.policies.default.actor import Actor
-from nccl_tuner.learning.policies.default.confirmation import worth_comparing, worth_proving
+from nccl_tuner.learning.policies.default.confirmation import comparisons_needed, worth_comparing, worth_proving
 from nccl_tuner.learning.policies.default.market import Market
 from nccl_tuner.learning.policies.default.sentinels import Sentinel
 from nccl_tuner.learning.policies.default.streams import Streams, Trial
@@ -21,6 +21,7 @@ PROOF_SHARE = 3e-5  # Probes that only prove a leader may cost this share of the
 PROOF_SAVING_SHARE = 0.0005  # and this share of what the leaders save,
 PROOF_DOUBLING = 33.0  # which doubles each time the job has lasted this many rounds more,
 MOST_SAVING_SHARE = 0.03  # up to this.
+CLEAR_DISCOUNT = 0.3  # Where the fewest comparisons will prove a gain, they count as this share of their cost.
 
 Pending = Sequence[tuple[int, Action]]
 """The site and action of each trial or probe whose reward is awaited."""
@@ -153,7 +154,9 @@ class ProbeSchedule:
         for offer in market.leaders():
             trial = market.trials[offer]
             stream = streams.each[market.stream[offer]]
-            cost_us = float(market.costs_us[offer])
+            made = len(stream.site.present.comparisons.get(trial.action, ()))
+            needed = comparisons_needed(series, stream.site, actors[trial.site], trial.action)
+            cost_us = float(market.costs_us[offer]) * (CLEAR_DISCOUNT if max(made, needed) < LEAST_COMPARISONS else 1)
             if (trial.site, trial.action) in busy:
                 continue
             if not worth_proving(proof, stream.site, actors[trial.site], trial.action):
