@@ -13,6 +13,9 @@ from nccl_tuner.vocabulary import Action
 
 FIRST_HORIZON = 48.0  # What is learned is expected to be of use for this many rounds,
 HORIZON_GROWTH = 0.1  # plus this many for each that the timings have held.
+LONG_ROUNDS = 100.0  # Timings that have held this long are likely to last. From then on the horizon grows faster,
+LONG_GROWTH = 0.2  # by this many rounds for each,
+MOST_LONG_ROUNDS = 400.0  # for up to this many, in which the discount for twins also fades away.
 HASTE = 8.0  # A probe does not wait for the others' results if it is expected to repay itself in this many rounds,
 UNEXPLAINED = 0.65  # or if they will leave this share of its variance.
 CONFIDENCE = 0.35  # The share of a rival's variance that counts. Rivals' gains are summed, though only one can win.
@@ -41,8 +44,9 @@ class Lookahead:
         runs = defaults + market.run
 
         twins = belief.twins[market.row, np.maximum(market.column, market.run)]
+        discount = TWIN_DISCOUNT * (1 - _long_rounds(market) / MOST_LONG_ROUNDS)
         ties_with_default = np.minimum(market.column, market.run) == 0
-        stakes_us = market.stakes_us * (1 - TWIN_DISCOUNT * twins * ties_with_default) * (offers != runs)
+        stakes_us = market.stakes_us * (1 - discount * twins * ties_with_default) * (offers != runs)
         gap_variance = covariance[offers, offers] - 2 * covariance[offers, runs] + covariance[runs, runs]
         hopes_us = stakes_us * expected_improvement(market.gaps, gap_variance.clip(0))
         rivals = np.argsort(-hopes_us)[:MOST_RIVALS]
@@ -99,7 +103,7 @@ def worthwhile(market: Market, awaited: Mapping[tuple[int, Action], int]) -> lis
             lookahead.choose(offer)
             is_open[offer] = False
 
-    horizon = FIRST_HORIZON + HORIZON_GROWTH * market.streams.age()
+    horizon = FIRST_HORIZON + HORIZON_GROWTH * market.streams.age() + LONG_GROWTH * _long_rounds(market)
     chosen: list[Trial] = []
     while len(chosen) < MOST_PROBES:
         repaid = lookahead.savings_us() / market.costs_us  # The share of its cost that each repays in a round.
@@ -111,3 +115,7 @@ def worthwhile(market: Market, awaited: Mapping[tuple[int, Action], int]) -> lis
         is_open[best] = chosen.count(market.trials[best]) < MOST_REPEATS
         lookahead.choose(best)
     return chosen
+
+
+def _long_rounds(market: Market) -> float:
+    return min(max(market.streams.age() - LONG_ROUNDS, 0), MOST_LONG_ROUNDS)
