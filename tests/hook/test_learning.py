@@ -42,7 +42,7 @@ def three_kinds_of_group(job):
 
 def test_a_job_finds_its_groups_and_learns_the_best_action_for_each(play, client, workload):
     first, *_ = results = play(three_kinds_of_group)
-    late = first.ran[1, 0][-3 * 48 :]
+    late = first.ran[1, 0][-3 * 160 :]  # Long enough that the runs of `default` which prove the leader are a minority.
     for ran in (late[0::3], late[1::3]):
         times, chosen = true_times(*ran[0][:2]), Counter(pair for *_, pair in ran).most_common(1)[0][0]
         assert times[chosen] < 1.1 * min(times.values()) < 0.9 * next(iter(times.values()))

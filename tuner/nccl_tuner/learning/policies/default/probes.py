@@ -16,6 +16,7 @@ HORIZON_GROWTH = 0.1  # plus this many for each that the timings have held.
 LONG_ROUNDS = 100.0  # Timings that have held this long are likely to last. From then on the horizon grows faster,
 LONG_GROWTH = 0.2  # by this many rounds for each,
 MOST_LONG_ROUNDS = 400.0  # for up to this many, in which the discount for twins also fades away.
+SETTLED_ROUNDS = 1500.0  # That second look ends here, or a settled job would fill the log with probes of ties.
 HASTE = 8.0  # A probe does not wait for the others' results if it is expected to repay itself in this many rounds,
 UNEXPLAINED = 0.65  # or if they will leave this share of its variance.
 CONFIDENCE = 0.35  # The share of a rival's variance that counts. Rivals' gains are summed, though only one can win.
@@ -118,4 +119,5 @@ def worthwhile(market: Market, awaited: Mapping[tuple[int, Action], int]) -> lis
 
 
 def _long_rounds(market: Market) -> float:
-    return min(max(market.streams.age() - LONG_ROUNDS, 0), MOST_LONG_ROUNDS)
+    age = market.streams.age()
+    return min(age - LONG_ROUNDS, MOST_LONG_ROUNDS) if LONG_ROUNDS < age < SETTLED_ROUNDS else 0.0
