@@ -10,5 +10,5 @@ def pairs(result, id_=1):
     return next([pair for *_, pair in ran] for (found, _), ran in result.ran.items() if found == id_)
 
 
-def favourite(result, id_=1):
-    return Counter(pairs(result, id_)[-48:]).most_common(1)[0][0]
+def favourite(result, id_=1, steps=48):
+    return Counter(pairs(result, id_)[-steps:]).most_common(1)[0][0]

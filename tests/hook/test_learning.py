@@ -47,7 +47,7 @@ def test_a_job_finds_its_groups_and_learns_the_best_action_for_each(play, client
         times, chosen = true_times(*ran[0][:2]), Counter(pair for *_, pair in ran).most_common(1)[0][0]
         assert times[chosen] < 1.1 * min(times.values()) < 0.9 * next(iter(times.values()))
     assert len({pair for *_, pair in first.ran[1, 0][2::3]}) == 1
-    assert (favourite(first, 10), favourite(first, 20)) == ("ring/ll128", "ring/simple")
+    assert (favourite(first, 10, 160), favourite(first, 20, 160)) == ("ring/ll128", "ring/simple")
 
     found = {(d["ranks"], d["fingerprint"]["layout"], d["fingerprint"]["fabric"]): d for d in details(client, workload)}
     assert {key: [size["collective"] for size in d["sizes"]] for key, d in found.items()} == {
